@@ -150,4 +150,14 @@ struct CustomRules {
   bool input_forget;
 };
 
+// As a kernel's constants, the rules are four numbers for each activation and then the two flags.
+template <class Real, class Io>
+TORCH_RNN_INLINE CustomRules<Real> rules_from(const Io& io) {
+  const auto activation = TORCH_RNN_LAMBDA(int first) {
+    return Activation<Real>{static_cast<Function>(static_cast<int>(io.constant(first))), io.constant(first + 1),
+                            io.constant(first + 2), io.constant(first + 3)};
+  };
+  return {activation(0), activation(4), activation(8), io.constant(12) != 0, io.constant(13) != 0};
+}
+
 }  // namespace torch_rnn

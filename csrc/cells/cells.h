@@ -1,35 +1,47 @@
-// The list of cells. Engines reach them only through `visit_cell`.
+// The list of cells. Operators find one by its name, and engines find its kernels by their numbers.
 #pragma once
 
-#include <cstdint>
+#include <string_view>
+#include <type_traits>
 
-#include "cells/activations.h"
 #include "cells/gru.h"
 #include "cells/lstm.h"
 #include "cells/rnn.h"
+#include "cells/wrappers.h"
 
 namespace torch_rnn {
 
-enum class CellKind : uint8_t { kLstm, kNormalizedLstm, kGru, kResetBeforeGru, kRnn, kIndRnn };
+using Cells = step::List<LstmCell, GruCell, RnnCell, IndRnnCell>;
 
-// Calls `visitor` with a value of the cell's type.
-template <class Visitor>
-constexpr auto visit_cell(CellKind kind, const Visitor& visitor) {
-  switch (kind) {
-    case CellKind::kLstm: return visitor(Lstm<Link::kNone>{});
-    case CellKind::kNormalizedLstm: return visitor(Lstm<Link::kNormalize>{});
-    case CellKind::kGru: return visitor(Gru<true>{});
-    case CellKind::kResetBeforeGru: return visitor(Gru<false>{});
-    case CellKind::kRnn: return visitor(Rnn<false>{});
-    case CellKind::kIndRnn: break;
-  }
-  return visitor(Rnn<true>{});
+// Raises for a name that no cell has.
+const CellInfo& find_cell(std::string_view name);
+
+// The step of one layer and direction.
+step::Step describe_cell(const LayerOptions& options, const Units& units, const Extras& extras, int64_t direction);
+
+namespace step {
+
+template <class... Cell>
+auto kernels_of(List<Cell...>) -> decltype((List<DropOut, ZoneOut>{} + ... + typename Cell::Kernels{}));
+
+using CompiledKernels = decltype(kernels_of(Cells{}));
+
+// Calls `visitor` with a value of the type of the kernel that has this number.
+template <class Visitor, class... Kernel>
+TORCH_RNN_INLINE void visit_kernel(int number, const Visitor& visitor, List<Kernel...> /*kernels*/) {
+  int index = 0;
+  ((index++ == number ? visitor(Kernel{}) : void()), ...);
 }
 
-constexpr CellShape shape_of(CellKind kind) {
-  return visit_cell(kind, []<class Cell>(Cell) { return Cell::kShape; });
+template <class Kernel>
+int number_of() {
+  return []<class... Each>(List<Each...>) {
+    static_assert((std::is_same_v<Each, Kernel> || ...), "its cell must list the kernel");
+    int number = 0;
+    static_cast<void>(((std::is_same_v<Each, Kernel> || (++number, false)) || ...));
+    return number;
+  }(CompiledKernels{});
 }
 
-constexpr double kLayerNormEpsilon = 1e-5;
-
+}  // namespace step
 }  // namespace torch_rnn

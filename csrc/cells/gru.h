@@ -2,7 +2,7 @@
 // before, R (r ⊙ h) + b, which takes a second product in each step.
 #pragma once
 
-#include "cells/unit.h"
+#include "cells/gated.h"
 
 namespace torch_rnn {
 
@@ -51,6 +51,16 @@ struct Gru {
     grad.set_gate(kR, grad.handed * (kResetAfter ? unit.memo[kRecurrentN] : unit.fed) * r.slope);
     (kResetAfter ? grad.recurrent[kN] : grad.fed) = grad.handed * r.value;
   }
+};
+
+struct GruCell {
+  using Kernels = GatedKernelsOfBoth<Gru<true>, Gru<false>>;
+
+  static std::vector<step::Slice> describe(CellBuilder& builder) {
+    return builder.options.reset_after ? describe_gated<Gru<true>>(builder) : describe_gated<Gru<false>>(builder);
+  }
+
+  static constexpr CellInfo kInfo{"gru", "GRU", "GRUCell", 3, 1, describe};
 };
 
 }  // namespace torch_rnn

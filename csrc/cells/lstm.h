@@ -1,7 +1,7 @@
 // The LSTM. With `Link::kNormalize`, c is normalised on its way to the output; the carried c stays raw.
 #pragma once
 
-#include "cells/unit.h"
+#include "cells/gated.h"
 
 namespace torch_rnn {
 
@@ -90,6 +90,17 @@ struct Lstm {
   TORCH_RNN_INLINE static V peeping(const Unit<V>& unit, int gate, int peephole, const V& c, const Rules& rules) {
     return rules.peephole ? unit.gate(gate) + unit.weight[peephole] * c : unit.gate(gate);
   }
+};
+
+struct LstmCell {
+  using Kernels = GatedKernelsOfBoth<Lstm<Link::kNone>, Lstm<Link::kNormalize>>;
+
+  static std::vector<step::Slice> describe(CellBuilder& builder) {
+    return builder.options.layer_norm ? describe_gated<Lstm<Link::kNormalize>>(builder)
+                                      : describe_gated<Lstm<Link::kNone>>(builder);
+  }
+
+  static constexpr CellInfo kInfo{"lstm", "LSTM", "LSTMCell", 4, 2, describe};
 };
 
 }  // namespace torch_rnn

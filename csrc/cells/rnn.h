@@ -1,7 +1,7 @@
 // The Elman RNN, h = f(W x + R h + b), and the IndRNN, whose R is diagonal: h = f(W x + u ⊙ h + b).
 #pragma once
 
-#include "cells/unit.h"
+#include "cells/gated.h"
 
 namespace torch_rnn {
 
@@ -30,6 +30,16 @@ struct Rnn {
       grad.fed = grad.input[0] * unit.weight[0];
     }
   }
+};
+
+struct RnnCell {
+  using Kernels = GatedKernels<Rnn<false>>;
+  static constexpr CellInfo kInfo{"rnn", "RNN", "RNNCell", 1, 1, describe_gated<Rnn<false>>};
+};
+
+struct IndRnnCell {
+  using Kernels = GatedKernels<Rnn<true>>;
+  static constexpr CellInfo kInfo{"indrnn", "IndRNN", "IndRNN", 1, 1, describe_gated<Rnn<true>>};
 };
 
 }  // namespace torch_rnn

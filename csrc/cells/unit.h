@@ -1,25 +1,18 @@
-// The cell interface.
+// The form in which the gated cells (LSTM, GRU, RNN) write their equations. `gated.h` makes steps of them.
 //
-// A cell is a struct of static templates over a value type V: a scalar, a SIMD vector or a whole tensor. It
-// maps values to values, one hidden unit at a time, in at most two pointwise stages:
+// They are static templates over a value type V, and map values to values, one hidden unit at a time, in at most two
+// pointwise stages:
 //
 //   open    optional; reads the gates [0, opening_gates), writes every state but h, and sets `handed`
-//   (link)  row-wide work that the engine does: `handed` in, `linked` or the last recurrent gate out
+//   (link)  a phase over whole rows: `handed` in, `linked` or the last recurrent gate out
 //   close   reads the other gates and writes h
 //
-// `open_backward` and `close_backward` are their adjoints. Masks, resets, zoneout, dropout, projection and the
-// normalisation of W x and R h wrap every cell alike, so they belong to the engines.
+// `open_backward` and `close_backward` are their adjoints.
 #pragma once
 
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define TORCH_RNN_INLINE __host__ __device__ __forceinline__
-#define TORCH_RNN_OUTLINE __host__ __device__ __noinline__
-#else
-#define TORCH_RNN_INLINE inline __attribute__((always_inline))
-#define TORCH_RNN_OUTLINE __attribute__((noinline))
-#endif
+#include "step/inline.h"
 
 namespace torch_rnn {
 
@@ -28,7 +21,7 @@ constexpr int kMaxStates = 2;
 constexpr int kMaxMemos = 4;
 constexpr int kMaxUnitWeights = 3;
 
-// What the engine does between `open` and `close`.
+// What lies between `open` and `close`.
 enum class Link : uint8_t {
   kNone,       // linked = handed, so both stages run as one
   kNormalize,  // linked = the layer norm of handed

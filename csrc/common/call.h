@@ -24,23 +24,23 @@ inline bool has_fused_dtype(const Tensor& tensor) {
 
 // The shapes given here are the ones that engines get. "..." stands for the input's *positions*: [T, B], or [N] if it
 // is packed. An absent tensor is undefined.
-//
-// An engine returns the output [..., D·P], the final states, and with `return_states` each state's sequence
-// [L·D, ..., ·]. The output and the sequences are zero at the positions that it skips.
-struct Call {
+struct Operands {
   Tensor input;           // [..., I]
-  Tensors hx;             // h [L·D, B, P], then c [L·D, B, H], in the caller's row order
-  Tensors weights;        // for each layer and direction, those of `Options::roles`
+  Tensors hx;             // each state [L·D, B, ·], in the caller's row order
+  Tensors weights;        // for each layer and direction, those of its step
   Tensor lengths;         // int64 [B]
   Tensor mask, reset;     // bool [...]
   Tensor batch_sizes;     // int64 [T] on the CPU; says that the input is packed
   Tensor sorted_indices;  // int64 [B]
   Tensor dropout_mask;    // [L - 1, ..., D·P] factors
+
+  bool is_packed() const { return batch_sizes.defined(); }
+};
+
+struct Call : Operands {
   Tensor zoneout_mask;    // bool [L·D, ..., P]; true keeps the old value
   Tensor recurrent_mask;  // [L·D, B, P] factors
   Options options;
-
-  bool is_packed() const { return batch_sizes.defined(); }
 
   // Whether it asks for nothing that torch.nn lacks, other than lengths.
   bool is_plain() const {

@@ -118,14 +118,14 @@ Tensor upload(const Tensor& fresh, at::Device device) {
   return fresh.to(device, fresh.scalar_type(), /*non_blocking=*/true);
 }
 
-Padding::Padding(const Call& call)
-    : steps_((call.is_packed() ? call.batch_sizes : call.input).sym_size(0)), rows_(call.hx.front().sym_size(1)) {
+Padding::Padding(const Operands& call, const char* title)
+    : title_(title), steps_((call.is_packed() ? call.batch_sizes : call.input).sym_size(0)), rows_(call.hx.front().sym_size(1)) {
   if (!call.is_packed()) return;
   static const auto find_places = find_operator<packed_places>("torch_rnn::_packed_places");
   const Tensor& order = call.sorted_indices;
   const bool orders_on_host = order.defined() && order.is_cpu();
   places_ = upload(find_places.call(call.batch_sizes, orders_on_host ? std::optional(order) : std::nullopt,
-                                    call.input.sym_size(0), rows_, call.options.title()),
+                                    call.input.sym_size(0), rows_, title),
                    call.input.device());
   if (!order.defined() || orders_on_host) return;
   // Reading the order from a GPU would wait for it.
@@ -144,14 +144,14 @@ Tensor Padding::unpack(const Tensor& packed, int64_t dim) const {
   return packed.new_zeros_symint(sizes).index_copy(dim, places_, packed).unflatten_symint(dim, {steps_, rows_});
 }
 
-Tensor Padding::active_steps(const Call& call) const {
+Tensor Padding::active_steps(const Operands& call) const {
   const auto flags = call.input.options().dtype(at::kBool);
   if (places_.defined()) {
     return unpack(call.mask.defined() ? call.mask : at::ones_symint(places_.sym_sizes(), flags), 0);
   }
   if (!call.lengths.defined()) return call.mask;
   const Tensor lengths =
-      upload(checked_lengths(call.options.title(), "lengths", call.lengths, steps_), call.input.device());
+      upload(checked_lengths(title_, "lengths", call.lengths, steps_), call.input.device());
   const Tensor within = at::arange(steps_, lengths.options()).unsqueeze(1).lt(lengths);
   return call.mask.defined() ? within.logical_and(call.mask) : within;
 }

@@ -21,16 +21,18 @@ Tensor upload(const Tensor& fresh, at::Device device);
 // is not packed both are the identity. Works on fake tensors, and checks the values of real ones when it is made.
 class Padding {
  public:
-  explicit Padding(const Call& call);
+  Padding(const Operands& call, const char* title);
+  explicit Padding(const Call& call) : Padding(call, call.options.title()) {}
 
   // The positions start at `dim`. Undefined stays undefined.
   Tensor pack(const Tensor& padded, int64_t dim) const;
   Tensor unpack(const Tensor& packed, int64_t dim) const;
 
   // bool [T, B]: the steps that a call computes. Undefined if that is all of them.
-  Tensor active_steps(const Call& call) const;
+  Tensor active_steps(const Operands& call) const;
 
  private:
+  const char* title_;
   c10::SymInt steps_, rows_;
   Tensor places_;  // for each packed token, step · B + row
 };

@@ -1,11 +1,12 @@
 // The engines made of ATen's operators. They run on any device and dtype, and have every derivative that ATen has.
 #pragma once
 
-#include "common/call.h"
+#include "common/work.h"
 
 namespace torch_rnn::composite {
 
-// The cells over whole tensors, a step at a time.
+// The phases over whole tensors, a step at a time.
+Tensors scan(const Work& work);
 Tensors scan(const Call& call);
 
 // The gradients of `scan` that are `wanted`, by running it again; undefined stands for zeros. In grad mode they can be

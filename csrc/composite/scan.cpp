@@ -1,206 +1,161 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/exp.h>
-#include <ATen/ops/expm1.h>
-#include <ATen/ops/layer_norm.h>
-#include <ATen/ops/linear.h>
-#include <ATen/ops/log1p.h>
-#include <ATen/ops/sigmoid.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/tanh.h>
 #include <ATen/ops/where.h>
 
-#include <limits>
+#include <map>
 
-#include "common/rules.h"
 #include "common/sequences.h"
 #include "composite/engine.h"
+#include "composite/phases.h"
 
 namespace torch_rnn::composite {
 namespace {
 
-using Weights = std::array<Tensor, kRoles>;
+using step::Slice;
 
-Tensor normalize(const Tensor& x, const Tensor& gain, const Tensor& shift) {
-  return at::layer_norm_symint(x, {x.sym_size(-1)}, gain, if_defined(shift), kLayerNormEpsilon);
-}
-
-// x Wᵀ + b, with layer norm between the two if there is a gain.
-struct Affine {
-  Tensor weight, bias, gain;
-
-  Tensor operator()(const Tensor& x) const {
-    return gain.defined() ? normalize(at::linear(x, weight), gain, bias) : at::linear(x, weight, if_defined(bias));
-  }
-
-  Affine rows(int64_t begin, int64_t end) const {
-    const auto part = [=](const Tensor& whole) { return whole.defined() ? whole.slice(0, begin, end) : whole; };
-    return {part(weight), part(bias), part(gain)};
-  }
-};
-
-// One cell with its weights: the row-wide work around its stages.
-template <class Cell>
-class Stepper {
-  static constexpr CellShape kShape = Cell::kShape;
-
+// One direction of one layer, padded.
+class Pass {
  public:
-  Stepper(const Weights& weights, const CustomRules<double>& rules, Tensor keep)
-      : weights_(weights), rules_(rules), keep_(std::move(keep)) {
-    const int64_t hidden = weights[kWeightIh].sym_size(0).guard_int(__FILE__, __LINE__) / kShape.gates;
-    first_ = {weights[kWeightHh], weights[kBiasHh], weights[kGainHh]};
-    if constexpr (kShape.link == Link::kProduct) {
-      second_ = first_.rows(kShape.recurrent_gates * hidden, kShape.gates * hidden);
-      first_ = first_.rows(0, kShape.recurrent_gates * hidden);
-    }
-    if constexpr (kShape.recurrent_gates == 0) {
-      constant_.recurrent[0] = first_.bias.defined() ? first_.bias : weights[kWeightIh].new_zeros({hidden});
-    }
-    const Tensor& unit_weights = weights[weights[kDiagonal].defined() ? kDiagonal : kPeephole];
-    if (unit_weights.defined()) std::ranges::move(unit_weights.chunk(kShape.unit_weights), constant_.weight);
-  }
+  // Flags are bool [T, B, 1] or undefined.
+  Pass(const step::Step& step, at::TensorList weights, Tensor active, Tensor reset, bool backwards)
+      : step_(step),
+        active_(std::move(active)),
+        reset_(std::move(reset)),
+        backwards_(backwards),
+        of_sequence_(step, weights),
+        of_step_(step, weights) {}
 
-  // `input_gates` is W x + b for one step.
-  Tensors operator()(const Tensor& input_gates, const Tensors& states) const {
-    Unit<Tensor> unit = constant_;
-    std::ranges::move(input_gates.chunk(kShape.gates, -1), unit.input);
-    std::ranges::copy(states, unit.previous);
-    unit.fed = keep_.defined() ? states.front() * keep_ : states.front();
-    if constexpr (kShape.recurrent_gates > 0) {
-      std::ranges::move(first_(unit.fed).chunk(kShape.recurrent_gates, -1), unit.recurrent);
-    }
-
-    forward_stage<Cell, kShape.link == Link::kNone ? Stage::kWhole : Stage::kOpen>(unit, rules_);
-    if constexpr (kShape.link == Link::kNormalize) {
-      unit.linked = normalize(unit.handed, weights_[kGainC], weights_[kShiftC]);
-    } else if constexpr (kShape.link == Link::kProduct) {
-      unit.recurrent[kShape.recurrent_gates] = second_(unit.handed);
-    }
-    if constexpr (kShape.link != Link::kNone) forward_stage<Cell, Stage::kClose>(unit, rules_);
-
-    if (weights_[kWeightHr].defined()) unit.next[0] = at::linear(unit.next[0], weights_[kWeightHr]);
-    return at::TensorList(unit.next, kShape.states).vec();
+  // Updates `states` to the final ones, and returns the sequence of each output.
+  Tensors run(const Tensors& inputs, const Tensors& contexts, Tensors& states) {
+    for (size_t index = 0; index < inputs.size(); ++index) of_sequence_.set(step_.inputs[index], inputs[index]);
+    for (size_t index = 0; index < contexts.size(); ++index) of_step_.set(step_.contexts[index], contexts[index]);
+    of_sequence_.run(step_.phases[step::kBefore], inputs.front());
+    run_steps(inputs.front(), states);
+    of_sequence_.run(step_.phases[step::kAfter], inputs.front());
+    Tensors sequences;
+    for (const Slice& output : step_.outputs) sequences.push_back(zero_where_skipped(of_sequence_.get(output)));
+    return sequences;
   }
 
  private:
-  Weights weights_;
-  CustomRules<double> rules_;
-  Tensor keep_;
-  Affine first_, second_;
-  Unit<Tensor> constant_;
-};
+  Slice whole(int value) const { return {value, 0, step_.values[value].parts}; }
+  Tensor zero_where_skipped(const Tensor& rows) const { return active_.defined() ? at::where(active_, rows, 0) : rows; }
 
-// One direction of one layer, padded. Flags are bool [T, B, ·] or undefined.
-struct Pass {
-  Tensor input_gates;
-  Tensor active, reset, zoneout_mask;
-  double zoneout;
-  bool backwards;
-};
+  // The values that these phases read, if they have a row for each token, each with room for its steps.
+  std::map<int, Tensors> read_by(step::When when) const {
+    std::map<int, Tensors> values;
+    for (const step::Phase& phase : step_.phases[when]) {
+      for_each_slice(phase, [&](Slice slice, bool writes) {
+        if (!writes && step_.values[slice.value].home != step::Home::kVector) values.try_emplace(slice.value);
+      });
+    }
+    return values;
+  }
 
-// Updates `states` to the final ones, and returns the sequences of the first `recorded`.
-template <class Cell>
-Tensors run_pass(const Stepper<Cell>& stepper, const Pass& pass, Tensors& states, size_t recorded) {
-  const Tensors input_gates = pass.input_gates.unbind(0);
-  const auto steps = std::ssize(input_gates);
-  std::vector<Tensors> history(recorded, Tensors(steps));
-  for (int64_t done = 0; done < steps; ++done) {
-    const int64_t step = pass.backwards ? steps - 1 - done : done;
-    if (const int64_t boundary = step + (pass.backwards ? 1 : 0); pass.reset.defined() && boundary < steps) {
-      for (Tensor& state : states) state = at::where(pass.reset[boundary], 0, state);
+  void run_steps(const Tensor& input, Tensors& states) {
+    const int64_t steps = input.sym_size(0).guard_int(__FILE__, __LINE__);
+    std::map<int, Tensors> given = read_by(step::kEach), kept = read_by(step::kAfter);
+    for (const Slice& output : step_.outputs) kept.try_emplace(output.value);
+    std::erase_if(given, [this](const auto& entry) { return !of_sequence_.whole(entry.first).defined(); });
+    std::erase_if(kept, [this](const auto& entry) { return !is_computed_in_steps(entry.first); });
+    for (auto& [value, rows] : given) rows = of_sequence_.whole(value).unbind(0);
+    for (auto& [value, rows] : kept) rows.resize(steps);
+
+    for (int64_t done = 0; done < steps; ++done) {
+      const int64_t time = backwards_ ? steps - 1 - done : done;
+      for (const auto& [value, rows] : given) of_step_.set(whole(value), rows[time]);
+      advance(time, steps, states);
+      for (auto& [value, rows] : kept) rows[time] = of_step_.whole(value);
     }
-    Tensors next = stepper(input_gates[step], states);
-    if (pass.zoneout_mask.defined()) {
-      next[0] = at::where(pass.zoneout_mask[step], states[0], next[0]);
-    } else if (pass.zoneout > 0) {
-      next[0] = pass.zoneout * states[0] + (1 - pass.zoneout) * next[0];
+    for (const auto& [value, rows] : kept)
+      of_sequence_.set(whole(value), steps > 0 ? at::stack(rows) : empty_sequence(input, given, value));
+  }
+
+  bool is_computed_in_steps(int value) const {
+    bool found = false;
+    for (const step::Phase& phase : step_.phases[step::kEach])
+      for_each_slice(phase, [&](Slice slice, bool writes) { found = found || (writes && slice.value == value); });
+    return found;
+  }
+
+  // It is cut from what the steps would have read, so that it too has a gradient.
+  Tensor empty_sequence(const Tensor& input, const std::map<int, Tensors>& given, int value) {
+    Tensor sum = input.sum(-1, true);
+    for (const auto& [source, rows] : given) sum = sum + of_sequence_.whole(source).sum(-1, true, input.scalar_type());
+    return sum.repeat({1, 1, step_.values[value].parts * step_.values[value].units});
+  }
+
+  void advance(int64_t time, int64_t steps, Tensors& states) {
+    const int64_t boundary = time + (backwards_ ? 1 : 0);
+    for (size_t index = 0; index < states.size(); ++index) {
+      if (reset_.defined() && boundary < steps) states[index] = at::where(reset_[boundary], 0, states[index]);
+      of_step_.set(step_.states[index].previous, states[index]);
     }
-    for (size_t state = 0; state < states.size(); ++state) {
-      states[state] = pass.active.defined() ? at::where(pass.active[step], next[state], states[state]) : next[state];
-      if (state < recorded) history[state][step] = states[state];
+    of_step_.run(step_.phases[step::kEach], states.front());
+    for (size_t index = 0; index < states.size(); ++index) {
+      const Tensor next = of_step_.get(step_.states[index].next);
+      states[index] = active_.defined() ? at::where(active_[time], next, states[index]) : next;
     }
   }
 
-  Tensors sequences;
-  for (size_t state = 0; state < recorded; ++state) {
-    // An empty sequence is cut from the input's product, so that it too has a gradient.
-    const Tensor sequence =
-        steps > 0 ? at::stack(history[state]) : pass.input_gates.narrow_symint(-1, 0, states[state].sym_size(-1));
-    sequences.push_back(pass.active.defined() ? at::where(pass.active, sequence, 0) : sequence);
-  }
-  return sequences;
-}
-
-// ATen refuses a bound that the dtype cannot hold.
-CustomRules<double> within_range(CustomRules<double> rules, at::ScalarType dtype) {
-  const double largest = dtype == at::kHalf       ? static_cast<double>(std::numeric_limits<at::Half>::max())
-                         : dtype == at::kBFloat16 ? static_cast<double>(std::numeric_limits<at::BFloat16>::max())
-                         : dtype == at::kFloat    ? std::numeric_limits<float>::max()
-                                                  : std::numeric_limits<double>::max();
-  if (rules.gate.clip > largest) rules.gate.clip = rules.candidate.clip = 0;
-  return rules;
-}
-
-Tensor slice_of(const Tensor& tensor, int64_t index) { return tensor.defined() ? tensor[index] : tensor; }
+  const step::Step& step_;
+  const Tensor active_, reset_;
+  const bool backwards_;
+  Values of_sequence_, of_step_;
+};
 
 Tensor with_unit_axis(const Tensor& flags) { return flags.defined() ? flags.unsqueeze(-1) : flags; }
 
-template <class Cell>
-Tensors scan_with(const Call& call) {
-  const Options& options = call.options;
-  const std::vector<Role> roles = options.roles();
-  const Padding padding(call);
-  const Tensor active = with_unit_axis(padding.active_steps(call));
-  const Tensor zoneout_mask = padding.unpack(call.zoneout_mask, 1), dropout_mask = padding.unpack(call.dropout_mask, 1);
-  Tensor reset = with_unit_axis(padding.unpack(call.reset, 0));
-  Tensor input = padding.unpack(call.input, 0);
-  if (active.defined()) {
-    // Padding must not reach a product, where 0 × NaN would spoil the weights' gradient.
-    input = at::where(active, input, 0);
-    if (reset.defined()) reset = reset.logical_and(active);
-  }
-
-  const size_t state_count = call.hx.size();
-  std::vector<Tensors> collected(state_count * (options.return_states ? 2 : 1));  // final states, then sequences
-  for (int64_t layer = 0; layer < options.num_layers; ++layer) {
-    Tensors outputs;
-    for (int64_t side = 0; side < options.directions(); ++side) {
-      const int64_t scan = layer * options.directions() + side;
-      Weights weights;
-      for (size_t role = 0; role < roles.size(); ++role)
-        weights[roles[role]] = call.weights[scan * roles.size() + role];
-      Tensors states;
-      for (const Tensor& initial : call.hx) states.push_back(initial[scan]);
-
-      const Pass pass{.input_gates = Affine{weights[kWeightIh], weights[kBiasIh], weights[kGainIh]}(input),
-                      .active = active,
-                      .reset = reset,
-                      .zoneout_mask = slice_of(zoneout_mask, scan),
-                      .zoneout = options.zoneout,
-                      .backwards = options.runs_backwards(side)};
-      const Stepper<Cell> stepper(weights, within_range(rules_of(options, side), input.scalar_type()),
-                                  slice_of(call.recurrent_mask, scan));
-      const Tensors sequences = run_pass(stepper, pass, states, options.return_states ? state_count : 1);
-      outputs.push_back(sequences.front());
-      for (size_t state = 0; state < state_count; ++state) {
-        collected[state].push_back(states[state]);
-        if (options.return_states) collected[state_count + state].push_back(padding.pack(sequences[state], 0));
-      }
-    }
-    input = at::cat(outputs, -1);
-    if (dropout_mask.defined() && layer + 1 < options.num_layers) input = input * dropout_mask[layer];
-  }
-
-  Tensors results{options.return_output ? padding.pack(input, 0) : input.new_empty({0})};
-  for (const Tensors& by_scan : collected) results.push_back(at::stack(by_scan));
-  return results;
+Tensors slices_of(at::TensorList tensors, int64_t index) {
+  Tensors slices;
+  for (const Tensor& tensor : tensors) slices.push_back(tensor[index]);
+  return slices;
 }
 
 }  // namespace
 
-Tensors scan(const Call& call) {
+Tensors scan(const Work& work) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  return visit_cell(call.options.kind(), [&]<class Cell>(Cell) { return scan_with<Cell>(call); });
+  const Operands& call = work.tensors;
+  const Description& stack = *work.description;
+  const Padding padding(call, work.title);
+  const Tensor active = with_unit_axis(padding.active_steps(call)), dropout_mask = padding.unpack(call.dropout_mask, 1);
+  Tensor reset = with_unit_axis(padding.unpack(call.reset, 0));
+  if (active.defined() && reset.defined()) reset = reset.logical_and(active);
+  // Padding must not reach a product, where 0 × NaN would spoil the weights' gradient.
+  const auto padded = [&](const Tensor& tensor, int64_t axis) {
+    const Tensor rows = padding.unpack(tensor, axis);
+    return active.defined() && rows.scalar_type() != at::kBool ? at::where(active, rows, 0) : rows;
+  };
+  Tensor input = padded(call.input, 0);
+  Tensors side_inputs;
+  for (const Tensor& tensor : work.side_inputs) side_inputs.push_back(padded(tensor, 1));
+
+  const size_t weights = stack.first().weights.size();
+  std::vector<Tensors> collected(call.hx.size() + stack.first().outputs.size() - 1);  // final states, then sequences
+  for (int64_t layer = 0; layer < stack.layers; ++layer) {
+    Tensors outputs;
+    for (int64_t side = 0; side < stack.directions; ++side) {
+      const int64_t scan = layer * stack.directions + side;
+      Tensors inputs = slices_of(side_inputs, scan), results = slices_of(call.hx, scan);
+      inputs.insert(inputs.begin(), input);
+      Pass pass(*stack.step_of(layer, side), at::TensorList(call.weights).slice(scan * weights, weights), active, reset,
+                stack.runs_backwards(side));
+      const Tensors sequences = pass.run(inputs, slices_of(work.contexts, scan), results);
+      outputs.push_back(sequences.front());
+      for (size_t index = 1; index < sequences.size(); ++index) results.push_back(padding.pack(sequences[index], 0));
+      for (size_t index = 0; index < results.size(); ++index) collected[index].push_back(results[index]);
+    }
+    input = at::cat(outputs, -1);
+    if (dropout_mask.defined() && layer + 1 < stack.layers) input = input * dropout_mask[layer];
+  }
+
+  Tensors results{work.returns_output ? padding.pack(input, 0) : input.new_empty({0})};
+  for (const Tensors& by_scan : collected) results.push_back(at::stack(by_scan));
+  return results;
 }
+
+Tensors scan(const Call& call) { return scan(work_of(call, units_of(call))); }
 
 }  // namespace torch_rnn::composite

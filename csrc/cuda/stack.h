@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "common/call.h"
+#include "common/work.h"
 
 namespace torch_rnn::cuda {
 
@@ -20,8 +20,8 @@ inline int64_t lowest_layer(const Call& call, int64_t index) {
 }
 
 // These have the contracts of the CPU engine's two functions.
-void forward(LayerRunner runner, const Call& call, const Units& units, const Tensors& results, const Saved& saved);
-void backward(LayerRunner runner, const Call& call, const Units& units, const Saved& saved, const Tensors& result_grads,
+void forward(LayerRunner runner, const Work& work, const Tensors& results, const Saved& saved);
+void backward(LayerRunner runner, const Work& work, const Saved& saved, const Tensors& result_grads,
               const Tensors& grads);
 
 }  // namespace torch_rnn::cuda

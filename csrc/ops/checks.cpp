@@ -2,6 +2,8 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 
+#include "common/work.h"
+
 namespace torch_rnn {
 namespace {
 
@@ -13,12 +15,18 @@ bool same_shape(c10::SymIntArrayRef left, c10::SymIntArrayRef right) {
 
 // Such as "weights[5] (weight_hh_l0_reverse)".
 std::string describe_weight(const Options& options, size_t index) {
-  const std::vector<Role> roles = options.roles();
-  const auto scan = static_cast<int64_t>(index / roles.size());
-  return c10::str("weights[", index, "] (", options.weight_name(roles[index % roles.size()], scan), ")");
+  const size_t each = weight_names(options, 0).size();
+  return c10::str("weights[", index, "] (", weight_names(options, static_cast<int64_t>(index / each))[index % each], ")");
 }
 
-Units read_units(const Call& call, const CellShape& cell) {
+[[noreturn]] void refuse_weight_count(const Call& call) {
+  const std::vector<std::string> names = weight_names(call.options, 0);
+  C10_THROW_ERROR(Error, c10::str(call.options.title(), ": weights must hold ", call.options.scans() * names.size(),
+                                  " tensors (", c10::Join(", ", names), ", and so on for each layer and direction), got ",
+                                  call.weights.size()));
+}
+
+Units read_units(const Call& call, const CellInfo& cell) {
   const Options& options = call.options;
   const Tensor& first = call.weights.front();
   const auto fixed = [&](int64_t dim) { return first.sym_size(dim).guard_int(__FILE__, __LINE__); };
@@ -31,7 +39,7 @@ Units read_units(const Call& call, const CellShape& cell) {
                                             options.nonlinearity == "tanh"),
                     options.title(), ": layer_norm, clip, activations and relu need real weights, got ",
                     dtype_name(first.scalar_type()));
-  return options.units(fixed(1), fixed(0) / cell.gates);
+  return units_of(call);
 }
 
 }  // namespace
@@ -98,21 +106,17 @@ Checker checker_for(const Call& call) { return {call.options.title(), call.weigh
 Units check_weights(const Call& call) {
   const Options& options = call.options;
   options.check();
-  const CellShape cell = options.shape();
-  const std::vector<Role> roles = options.roles();
-  if (call.weights.size() != options.scans() * roles.size()) {
-    std::string names;
-    for (const Role role : roles) names.append(names.empty() ? "" : ", ").append(options.weight_name(role, 0));
-    TORCH_CHECK(false, options.title(), ": weights must hold ", options.scans() * roles.size(), " tensors (", names,
-                ", and so on for each layer and direction), got ", call.weights.size());
-  }
+  if (call.weights.empty()) refuse_weight_count(call);
   TORCH_CHECK(call.weights.front().defined(), options.title(), ": weights[0] must be a tensor, got None");
   const Checker check = checker_for(call);
   check.dense({"weights", 0, &options}, call.weights.front());
-  const Units units = read_units(call, cell);
+  const Units units = read_units(call, options.shape());
+  const auto description = describe(options, units);
+  const int64_t each = std::ssize(description->first().weights);
+  if (std::ssize(call.weights) != options.scans() * each) refuse_weight_count(call);
 
   for (int64_t index = 0; index < std::ssize(call.weights); ++index) {
-    const auto shape = options.weight_shape(roles[index % roles.size()], index / std::ssize(roles), units);
+    const auto& shape = description->step_of(index / each / options.directions(), 0)->weights[index % each].shape;
     check.values({"weights", index, &options}, call.weights[index], c10::fromIntArrayRefKnownNonNegative(shape),
                  "to go with the first weight and the options");
   }
@@ -139,7 +143,8 @@ Units check_weights_and_input(const Call& call) {
 void check_states(const Call& call, const Units& units, const Shape& rows, const char* meaning) {
   const Checker check = checker_for(call);
   const size_t states = call.options.shape().states;
-  TORCH_CHECK(call.hx.size() == states, check.title(), ": hx must be ", states == 1 ? "one tensor" : "a pair (h, c)",
+  TORCH_CHECK(call.hx.size() == states, check.title(), ": hx must be ", 
+              states == 1 ? "one tensor" : states == 2 ? "a pair (h, c)" : c10::str(states, " tensors"),
               ", got ", call.hx.size(), call.hx.size() == 1 ? " tensor" : " tensors");
   for (size_t state = 0; state < states; ++state) {
     Shape expected = rows;

@@ -2,13 +2,13 @@
 
 #include <ATen/ops/empty.h>
 
-#include "common/record.h"
 #include "common/sequences.h"
 #include "composite/engine.h"
 #include "cpu/engine.h"
 #include "cuda/cudnn.h"
 #include "cuda/persistent.h"
 #include "cuda/stepwise.h"
+#include "step/program.h"
 
 namespace torch_rnn {
 namespace {
@@ -24,12 +24,10 @@ at::ScalarType record_dtype(const Call& call) {
   return call.input.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
-std::array<Shape, 2> saved_shapes(const Call& call, const Units& units) {
-  const Options& options = call.options;
-  return {around_positions(
-              call, {options.scans()},
-              {record_layout(options, units.hidden, static_cast<int64_t>(c10::elementSize(record_dtype(call)))).size}),
-          around_positions(call, {options.num_layers - 1}, {options.directions() * units.outputs})};
+std::array<Shape, 2> saved_shapes(const Call& call, const Description& stack) {
+  const auto value_bytes = static_cast<int64_t>(c10::elementSize(record_dtype(call)));
+  return {around_positions(call, {stack.scans()}, {step::record_size(stack.first(), value_bytes)}),
+          around_positions(call, {stack.layers - 1}, {stack.directions * stack.output_units()})};
 }
 
 Tensors forward_fused(const Job& job, Tensors* saved) {
@@ -38,9 +36,9 @@ Tensors forward_fused(const Job& job, Tensors* saved) {
   if (saved != nullptr) *saved = job.allocate_saved();
   const Saved kept = saved != nullptr ? Saved{saved->front(), saved->back()} : Saved{};
   if (job.engine != Engine::kCpu) {
-    cuda::forward(runner_of(job), job.call, job.units, results, kept);
+    cuda::forward(runner_of(job), job.work(), results, kept);
   } else if (!job.call.input.is_meta()) {
-    cpu::forward(job.call, job.units, results, kept);
+    cpu::forward(job.work(), results, kept);
   }
   return results;
 }
@@ -48,7 +46,7 @@ Tensors forward_fused(const Job& job, Tensors* saved) {
 Tensors backward_fused(const Job& job, Tensors saved, const Tensors& result_grads, const std::vector<bool>& wanted) {
   if (saved.empty()) forward_fused(job, &saved);
   const Checker check = checker_for(job.call);
-  const auto shapes = saved_shapes(job.call, job.units);
+  const auto shapes = saved_shapes(job.call, *job.work().description);
   TORCH_CHECK(saved.size() == shapes.size(), check.title(), ": saved must hold ", shapes.size(),
               " tensors or none, got ", saved.size());
   check.shape({"saved", 0}, saved[0], shapes[0], "as forward left it");
@@ -62,9 +60,9 @@ Tensors backward_fused(const Job& job, Tensors saved, const Tensors& result_grad
     if (wanted[index]) grads[index] = allocate(job, arguments[index].sym_sizes());
   }
   if (job.engine != Engine::kCpu) {
-    cuda::backward(runner_of(job), job.call, job.units, {saved[0], saved[1]}, result_grads, grads);
+    cuda::backward(runner_of(job), job.work(), {saved[0], saved[1]}, result_grads, grads);
   } else if (!job.call.input.is_meta()) {
-    cpu::backward(job.call, job.units, {saved[0], saved[1]}, result_grads, grads);
+    cpu::backward(job.work(), {saved[0], saved[1]}, result_grads, grads);
   }
   return grads;
 }
@@ -101,7 +99,7 @@ std::vector<Shape> Job::result_shapes() const {
 }
 
 Tensors Job::allocate_saved() const {
-  const auto [records, layer_inputs] = saved_shapes(call, units);
+  const auto [records, layer_inputs] = saved_shapes(call, *work().description);
   return {at::empty_symint(records, call.input.options().dtype(record_dtype(call))), allocate(*this, layer_inputs)};
 }
 

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "common/work.h"
 #include "cuda/stack.h"
 #include "ops/backend.h"
 #include "ops/checks.h"
@@ -19,6 +20,7 @@ struct Job {
     return engine == Engine::kCpu || engine == Engine::kStepwise || engine == Engine::kPersistent;
   }
 
+  Work work() const { return work_of(call, units); }
   std::vector<Shape> result_shapes() const;
 
   // What our own kernels save, uninitialised.

@@ -7,6 +7,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "common/sequences.h"
+#include "common/work.h"
 #include "cpu/instruction_sets.h"
 #include "ops/arguments.h"
 #include "ops/backend.h"
@@ -177,12 +178,12 @@ Tensors run_in_layout(Call& call, const Layout& layout) {
 std::vector<WeightSpec> weights_of(const Options& options, int64_t inputs, int64_t hidden) {
   options.check();
   const Units units = options.units(inputs, hidden);
+  const auto description = describe(options, units);
   std::vector<WeightSpec> weights;
   for (int64_t scan = 0; scan < options.scans(); ++scan) {
-    for (const Role role : options.roles()) {
-      const auto shape = options.weight_shape(role, scan, units);
-      weights.push_back({options.weight_name(role, scan), {shape.begin(), shape.end()}});
-    }
+    const step::Step& step = *description->step_of(scan / options.directions(), 0);
+    const std::vector<std::string> names = weight_names(options, scan);
+    for (size_t index = 0; index < names.size(); ++index) weights.push_back({names[index], step.weights[index].shape});
   }
   return weights;
 }

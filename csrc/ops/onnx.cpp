@@ -6,7 +6,7 @@
 #include <locale>
 #include <sstream>
 
-#include "common/rules.h"
+#include "cells/rules.h"
 #include "common/sequences.h"
 #include "ops/checks.h"
 #include "ops/permute.h"

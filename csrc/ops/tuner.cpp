@@ -58,7 +58,7 @@ std::string key_of(const Call& call, bool trains, const std::vector<Engine>& can
   const auto size_class = [](int64_t size) { return std::bit_ceil(static_cast<uint64_t>(size)); };
   add(call.input.device(), call.input.scalar_type(), cuda::allows_tf32(), trains, call.input.size(-1));
   add(size_class((call.is_packed() ? call.batch_sizes : call.input).size(0)), size_class(call.hx.front().size(1)));
-  add(call.hx.front().size(2), call.hx.back().size(2), static_cast<int>(options.kind()), options.num_layers,
+  add(call.hx.front().size(2), call.hx.back().size(2), options.cell, options.reset_after, options.num_layers,
       options.bidirectional, options.bias, options.layer_norm, options.peephole, options.input_forget,
       options.nonlinearity, options.activations, options.clip.has_value(), options.return_states);
   for (const Tensor* tensor : {&call.lengths, &call.mask, &call.reset, &call.batch_sizes}) {

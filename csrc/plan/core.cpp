@@ -101,7 +101,7 @@ Plan::Core::Core(const LayerOptions& layer, at::TensorList weights, const PlanOp
   weights_.clear();
   Tensors resolved;
   for (const Tensor& weight : weights) resolved.push_back(weight.detach().resolve_neg());
-  frozen_ = cpu::FrozenStack::make(options, units_, resolved, stored);
+  frozen_ = cpu::FrozenStack::make(describe(options, units_), resolved, stored);
 }
 
 InputLayout Plan::Core::check_input(const char* title, const Tensor& input) const {

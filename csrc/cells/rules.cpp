@@ -1,4 +1,4 @@
-#include "common/rules.h"
+#include "cells/rules.h"
 
 #include <c10/util/Exception.h>
 
@@ -8,6 +8,8 @@
 #include <limits>
 #include <locale>
 #include <sstream>
+
+#include "cells/cells.h"
 
 namespace torch_rnn {
 namespace {
@@ -26,10 +28,10 @@ constexpr std::array<FunctionInfo, 11> kFunctions{{
     {"Elu", Function::kElu, 1, 1, 0},
 }};
 
-// Reads the text of `Options::activations`: names between commas, each with optional "(alpha, beta)".
+// Reads the text of `LayerOptions::activations`: names between commas, each with optional "(alpha, beta)".
 class ActivationReader {
  public:
-  explicit ActivationReader(const Options& options) : options_(options), text_(options.activations) {
+  ActivationReader(const LayerOptions& options, const char* title) : options_(options), title_(title), text_(options.activations) {
     text_.imbue(std::locale::classic());
   }
 
@@ -46,7 +48,7 @@ class ActivationReader {
     for (text_ >> std::ws; std::isalnum(text_.peek()) != 0 || text_.peek() == '_';) {
       name += static_cast<char>(text_.get());
     }
-    const FunctionInfo& info = find_function(name, options_.title());
+    const FunctionInfo& info = find_function(name, title_);
     Activation<double> activation{info.function, info.alpha, info.beta, 0};
     if (take('(')) {
       int given = 0;
@@ -54,7 +56,7 @@ class ActivationReader {
         expect(static_cast<bool>(text_ >> (++given == 1 ? activation.alpha : activation.beta)));
       } while (take(','));
       expect(take(')'));
-      TORCH_CHECK_VALUE(given <= info.parameters, options_.title(), ": in activations, ", info.name, " takes at most ",
+      TORCH_CHECK_VALUE(given <= info.parameters, title_, ": in activations, ", info.name, " takes at most ",
                         info.parameters, " of alpha and beta, got ", given);
     }
     return activation;
@@ -63,13 +65,14 @@ class ActivationReader {
   bool take(char wanted) { return (text_ >> std::ws).peek() == wanted && text_.get() == wanted; }
 
   void expect(bool holds) const {
-    TORCH_CHECK_VALUE(holds, options_.title(),
+    TORCH_CHECK_VALUE(holds, title_,
                       ": activations must be names with an optional finite alpha and beta, such as "
                       "'HardSigmoid(0.2, 0.5), Tanh', got '",
                       options_.activations, "'");
   }
 
-  const Options& options_;
+  const LayerOptions& options_;
+  const char* title_;
   std::istringstream text_;
 };
 
@@ -85,26 +88,22 @@ const FunctionInfo& find_function(std::string_view name, const char* title) {
   C10_THROW_ERROR(ValueError, c10::str(title, ": activations must be among ", known, ", got '", name, "'"));
 }
 
-bool has_custom_rules(const Options& options) {
-  return !options.activations.empty() || options.clip || options.peephole || options.input_forget ||
-         options.nonlinearity != "tanh";
-}
-
-CustomRules<double> rules_of(const Options& options, int64_t direction) {
+CustomRules<double> rules_of(const LayerOptions& options, int64_t direction, const char* title) {
   CustomRules<double> rules{.gate = {Function::kSigmoid, 0, 0, 0},
                             .candidate = {options.nonlinearity == "relu" ? Function::kRelu : Function::kTanh, 0, 0, 0},
                             .squash = {Function::kTanh, 0, 0, 0},
                             .peephole = options.peephole,
                             .input_forget = options.input_forget};
   if (!options.activations.empty()) {
-    const CellShape shape = options.shape();
+    const CellInfo& cell = find_cell(options.cell);
+    if (title == nullptr) title = cell.title;
     std::vector<Activation<double>*> slots{&rules.candidate};
-    if (shape.gates > 1) slots.insert(slots.begin(), &rules.gate);
-    if (shape.states > 1) slots.push_back(&rules.squash);
+    if (cell.gates > 1) slots.insert(slots.begin(), &rules.gate);
+    if (cell.states > 1) slots.push_back(&rules.squash);
 
-    const auto list = ActivationReader(options).read_all();
+    const auto list = ActivationReader(options, title).read_all();
     const bool one_set_each = options.bidirectional && list.size() == 2 * slots.size();
-    TORCH_CHECK_VALUE(one_set_each || list.size() == slots.size(), options.title(), ": activations must list ",
+    TORCH_CHECK_VALUE(one_set_each || list.size() == slots.size(), title, ": activations must list ",
                       slots.size(), options.bidirectional ? " for both directions or as many for each" : "", ", got ",
                       list.size());
     for (size_t index = 0; index < slots.size(); ++index) {
@@ -115,6 +114,19 @@ CustomRules<double> rules_of(const Options& options, int64_t direction) {
   constexpr double kLeastClip = std::numeric_limits<float>::min();
   rules.gate.clip = rules.candidate.clip = options.clip ? std::max(*options.clip, kLeastClip) : 0;
   return rules;
+}
+
+std::vector<double> constants_of(const CustomRules<double>& rules) {
+  std::vector<double> constants;
+  for (const Activation<double>& each : {rules.gate, rules.candidate, rules.squash})
+    constants.insert(constants.end(), {static_cast<double>(each.function), each.alpha, each.beta, each.clip});
+  constants.insert(constants.end(), {static_cast<double>(rules.peephole), static_cast<double>(rules.input_forget)});
+  return constants;
+}
+
+bool are_standard(const CustomRules<double>& rules) {
+  static const std::vector<double> standard = constants_of(rules_of({}, 0));
+  return constants_of(rules) == standard;
 }
 
 }  // namespace torch_rnn

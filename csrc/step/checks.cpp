@@ -1,0 +1,163 @@
+#include "step/checks.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <optional>
+
+namespace torch_rnn::step {
+namespace {
+
+template <class... Words>
+void require(bool holds, const Words&... words) {
+  TORCH_CHECK_VALUE(holds, "torch_rnn: the step is not sound: ", words...);
+}
+
+class Checker {
+ public:
+  explicit Checker(const Step& step) : step_(step), rows_used_(step.weights.size()), carried_(step.values.size()) {
+    for (const Value& value : step.values) written_in_.emplace_back(value.parts);
+  }
+
+  void run() {
+    require(!step_.inputs.empty() && !step_.states.empty() && !step_.outputs.empty(),
+            "it needs an input, a state and an output");
+    for (const Step::State& state : step_.states) check_state(state);
+    for (const When when : kWhens) {
+      for (const Phase& phase : step_.phases[when]) {
+        check_order(phase, when);
+        std::visit([this](const auto& each) { check(each); }, phase);
+      }
+    }
+    for (const Step::State& state : step_.states)
+      require(written_in_[state.next.value][0] == kEach, "each step must compute each state");
+    for (const Slice& output : step_.outputs) {
+      require(value_of(output).home == Home::kLocal && output.parts == 1 && written_in_[output.value][output.first],
+              "an output must be one computed part");
+    }
+    for (size_t index = 0; index < step_.values.size(); ++index) check_value(static_cast<int>(index));
+    for (size_t index = 0; index < step_.weights.size(); ++index) {
+      const Weight& weight = step_.weights[index];
+      require(weight.shape.size() == 1 || rows_used_[index] == weight.shape[0], "products must use each row of ",
+              weight.name, " once");
+    }
+  }
+
+ private:
+  const Value& value_of(Slice slice) const {
+    require(slice.value >= 0 && slice.value < std::ssize(step_.values), "there is no value ", slice.value);
+    const Value& value = step_.values[slice.value];
+    require(slice.first >= 0 && slice.parts > 0 && slice.parts <= value.parts - slice.first, "value ", slice.value,
+            " has only ", value.parts, " parts");
+    return value;
+  }
+
+  void expect(Slice slice, int parts, int64_t units) const {
+    require(value_of(slice).units == units && slice.parts == parts, "value ", slice.value, " must be ", parts,
+            " parts of ", units, " units where it is used");
+  }
+
+  void expect_whole(Slice slice, int parts, int64_t units) const {
+    expect(slice, parts, units);
+    require(value_of(slice).parts == parts, "value ", slice.value, " must be written as a whole");
+  }
+
+  void expect_vector(Slice slice, int parts, int64_t units) const {
+    if (!slice) return;
+    expect(slice, parts, units);
+    require(value_of(slice).home == Home::kVector, "value ", slice.value, " must be a vector of weights");
+  }
+
+  void expect_rows(Slice slice) const {
+    require(value_of(slice).home != Home::kVector, "value ", slice.value, " must have a row for each token");
+  }
+
+  void check_state(const Step::State& state) {
+    expect_whole(state.next, 1, value_of(state.previous).units);
+    require(value_of(state.next).home == Home::kLocal && !value_of(state.next).gradient_of && !carried_[state.next.value],
+            "each state needs a computed value of its own");
+    carried_[state.previous.value] = carried_[state.next.value] = true;
+  }
+
+  // A phase reads first, and then writes.
+  void check_order(const Phase& phase, When when) {
+    for (const bool writing : {false, true}) {
+      for_each_slice(phase, [&](Slice slice, bool writes) {
+        const Value& value = value_of(slice);
+        require(when == kEach || (value.home != Home::kContext && !carried_[slice.value]), "value ", slice.value,
+                " is a state or a context, which only the steps themselves have");
+        for (int part = slice.first; part < slice.first + slice.parts && writes == writing; ++part) {
+          std::optional<When>& written = written_in_[slice.value][part];
+          if (writes) {
+            require(value.home == Home::kLocal && !written, "value ", slice.value, " is written twice");
+            written = when;
+          } else {
+            require(value.home != Home::kLocal || written, "value ", slice.value, " is read before it is written");
+          }
+        }
+      });
+    }
+  }
+
+  void check_value(int index) const {
+    const Value& value = step_.values[index];
+    if (value.home != Home::kLocal) return require(!value.gradient_of, "only a computed value can share a gradient");
+    const auto& parts = written_in_[index];
+    require(parts.front() && std::ranges::count(parts, parts.front()) == value.parts, "all parts of value ", index,
+            " must be computed at the same time");
+    if (!value.gradient_of) return;
+    expect(value.gradient_of, value.parts, value.units);
+    const Value& other = value_of(value.gradient_of);
+    require(other.home == Home::kLocal && !other.gradient_of && !carried_[value.gradient_of.value], "value ", index,
+            " must share the gradient of a computed value that has its own");
+  }
+
+  void check(const Product& product) {
+    const Matrix& matrix = product.matrix;
+    require(matrix.weight >= 0 && matrix.weight < std::ssize(step_.weights), "there is no weight ", matrix.weight);
+    const Weight& weight = step_.weights[matrix.weight];
+    require(matrix.blocks > 0 && matrix.units % matrix.blocks == 0, "the blocks of ", weight.name,
+            " must divide its units");
+    expect_rows(product.operand);
+    expect(product.operand, 1, matrix.depth * matrix.blocks);
+    expect_whole(product.result, matrix.parts, matrix.units);
+    expect_vector(product.bias, matrix.parts, matrix.units);
+    require(weight.shape.size() == 2 && weight.shape[1] == matrix.depth && matrix.first_row == rows_used_[matrix.weight],
+            "products must take the rows of ", weight.name, " in order");
+    rows_used_[matrix.weight] += matrix.parts * matrix.units;
+  }
+
+  void check(const Pointwise& pointwise) const {
+    for (const Port& port : pointwise.ports) {
+      if (port.value) expect(port.value, 1, pointwise.units);
+      require(!pointwise.is_cheap || (port.uses & Port::kWrites) == 0 || value_of(port.value).parts == 1,
+              "a phase that runs again must write whole values");
+    }
+  }
+
+  void check(const Reduction& reduction) const {
+    const int parts = reduction.operand.parts;
+    const int64_t units = value_of(reduction.operand).units;
+    expect_rows(reduction.operand);
+    expect_whole(reduction.result, parts, units);
+    expect_whole(reduction.normal, parts, units);
+    expect_whole(reduction.scale, 1, 1);
+    expect_vector(reduction.gain, parts, units);
+    expect_vector(reduction.shift, parts, units);
+  }
+
+  void check(const Copy& copy) const { expect(copy.to, copy.from.parts, value_of(copy.from).units); }
+
+  static void check(const Sum& /*sum*/) { require(false, "sums belong to the backward pass"); }
+
+  const Step& step_;
+  std::vector<std::vector<std::optional<When>>> written_in_;
+  std::vector<int64_t> rows_used_;
+  std::vector<bool> carried_;
+};
+
+}  // namespace
+
+void check_step(const Step& step) { Checker(step).run(); }
+
+}  // namespace torch_rnn::step

@@ -1,0 +1,186 @@
+// One step of a recurrent layer, as data. It is all that an engine knows of a cell.
+//
+// A step computes *values* from its inputs, its states and its weights, in a list of *phases*. A value has a row for
+// each token, and a row is some *parts* of equally many *units*, such as an LSTM's four gates. Each part is written by
+// one phase, before any reads it. Rows never mix. `program.h` derives the backward pass.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace torch_rnn::step {
+
+// Consecutive parts of a value. The default stands for none.
+struct Slice {
+  int value = -1;
+  int first = 0;
+  int parts = 0;
+
+  explicit operator bool() const { return value >= 0; }
+  bool operator==(const Slice&) const = default;
+
+  // Of none, these are none.
+  Slice sub(int from, int count) const { return *this ? Slice{value, first + from, count} : Slice{}; }
+  Slice operator[](int part) const { return sub(part, 1); }
+};
+
+// Where a value lies, and so what `Value::index` counts.
+enum class Home : uint8_t {
+  kInput,    // a tensor with a row for each token
+  kContext,  // a tensor with a row for each row of the batch; it takes no gradient
+  kState,    // as the step finds it
+  kVector,   // a weight with one row for all tokens
+  kLocal,    // computed
+
+  // The others are a program's.
+  kNextState,  // as the step leaves it
+  kChunk,      // computed, and used outside the phases of a single step
+  kRecord,     // saved for backward; the index is that of the step's value
+  kOutput,     // a tensor with a row for each token
+  kVectorSum,  // the gradient of a vector, which phases only add to
+};
+
+struct Value {
+  Home home;
+  int index;
+  int parts;
+  int64_t units;
+  bool differentiable = true;  // false for an input or a vector that never takes a gradient
+  // If not none, this value has the gradient of that slice, as a term has that of its sum, and no phase gives it one.
+  Slice gradient_of{};
+  bool saved = false;  // `Builder::finish` sets it
+};
+
+struct Weight {
+  std::string name;
+  std::vector<int64_t> shape;
+  bool differentiable = true;
+};
+
+// Rows [first_row, first_row + parts × units) of a contiguous weight. With several blocks it is block-diagonal: block b
+// of each part's units sees only block b of the operand, and a row holds just that block's `depth` columns.
+struct Matrix {
+  int weight;
+  int64_t first_row;
+  int parts;
+  int64_t units, depth;
+  int64_t blocks = 1;
+
+  int64_t size() const { return parts * units * depth; }
+};
+
+// result = operand Wᵀ + bias, from one part to the matrix's parts. Backward it is result = operand W, the other way.
+struct Product {
+  Slice operand, result;
+  Matrix matrix;
+  Slice bias{};
+  bool adds = false;  // backward only
+};
+
+// One part that a pointwise kernel touches. A port whose value is none is not connected.
+struct Port {
+  enum Use : uint8_t {
+    kReads = 1,    // forward reads it, and backward gives it a gradient
+    kWrites = 2,   // forward writes it, and backward reads its gradient
+    kRecalls = 4,  // backward reads it
+  };
+
+  Slice value{};
+  int uses = 0;
+  Slice gradient{};  // backward only, as is `adds`
+  bool adds = false;
+};
+
+// A kernel that takes each unit by itself. `kernel.h` has its contract.
+struct Pointwise {
+  int kernel;
+  int64_t units;  // of every port
+  std::vector<Port> ports;
+  std::vector<double> constants{};
+  bool is_cheap = false;  // backward runs it again, and does not save what it writes
+  bool backward = false;
+};
+
+// Layer norm over all parts of the operand: result = normal × gain + shift. Backward takes `operand`, which is then the
+// result's gradient, to the operand's in `result`.
+struct Reduction {
+  Slice operand, result;
+  Slice gain{}, shift{};
+  double epsilon = 0;
+  Slice normal{}, scale{};  // what forward keeps for backward, if not none; the scale is one unit
+  bool backward = false;
+  Slice gain_sum{}, shift_sum{};
+};
+
+// to = from, or to += from. None stands for zeros. It is the only phase that may touch an output, and in a program the
+// only one but `Sum` that touches an input.
+struct Copy {
+  Slice from, to;
+  bool adds = false;
+};
+
+// A sum over all tokens, which engines take a chunk at a time: a matrix's gradient is Σ gradientᵀ operand. Without an
+// operand it is a bias's, and Σ gradient is added to `to`. Only backward programs have these.
+struct Sum {
+  Slice gradient, operand;
+  Matrix matrix{};
+  Slice to{};
+};
+
+using Phase = std::variant<Product, Pointwise, Reduction, Copy, Sum>;
+
+// Phases that need no state run before or after the steps, on many tokens at once. Those use no context either.
+enum When : uint8_t { kBefore, kEach, kAfter };
+constexpr std::array kWhens{kBefore, kEach, kAfter};
+using Phases = std::array<std::vector<Phase>, kWhens.size()>;
+
+// Inputs, contexts, states and outputs have one part. Each state's `next` is a computed value of its own.
+struct Step {
+  struct State {
+    Slice previous, next;
+  };
+
+  std::vector<Value> values;
+  std::vector<Weight> weights;
+  std::vector<Slice> inputs, contexts, outputs;
+  std::vector<State> states;
+  Phases phases;
+
+  int64_t units_of(Slice slice) const { return values[slice.value].units; }
+};
+
+template <class... Lambdas>
+struct Overloaded : Lambdas... {
+  using Lambdas::operator()...;
+};
+
+// Calls visit(slice, writes) for each slice that a phase touches; adding counts as writing.
+template <class AnyPhase, class Visit>
+void for_each_slice(AnyPhase& phase, const Visit& visit) {
+  const auto each = [&](bool writes, auto&... slices) { ((slices ? visit(slices, writes) : void()), ...); };
+  if (auto* product = std::get_if<Product>(&phase)) {
+    each(false, product->operand, product->bias);
+    each(true, product->result);
+  } else if (auto* pointwise = std::get_if<Pointwise>(&phase)) {
+    for (auto& port : pointwise->ports) {
+      const bool writes = (port.uses & Port::kWrites) != 0;
+      each(writes && !pointwise->backward, port.value);
+      each(!writes, port.gradient);
+    }
+  } else if (auto* reduction = std::get_if<Reduction>(&phase)) {
+    each(false, reduction->operand, reduction->gain, reduction->shift);
+    each(!reduction->backward, reduction->normal, reduction->scale);
+    each(true, reduction->result, reduction->gain_sum, reduction->shift_sum);
+  } else if (auto* copy = std::get_if<Copy>(&phase)) {
+    each(false, copy->from);
+    each(true, copy->to);
+  } else if (auto* sum = std::get_if<Sum>(&phase)) {
+    each(false, sum->gradient, sum->operand);
+    each(true, sum->to);
+  }
+}
+
+}  // namespace torch_rnn::step
