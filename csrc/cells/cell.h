@@ -23,8 +23,8 @@ struct Units {
 
 // What a call adds to the options, as far as that changes the step.
 struct Extras {
-  bool zoneout_mask = false;    // a second input: where it is true, h keeps its old value
-  bool recurrent_mask = false;  // a context: the factors of h on its way into the recurrent weights
+  bool zoneout_mask = false;     // a second input: where it is true, h keeps its old value
+  bool recurrent_mask = false;   // a context: the factors of h on its way into the recurrent weights
   bool state_sequences = false;  // each state is one more output
 
   bool operator==(const Extras&) const = default;

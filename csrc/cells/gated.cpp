@@ -10,7 +10,11 @@ using step::kBefore, step::kEach, step::Matrix, step::Slice;
 class GatedStep : GatedPorts {
  public:
   GatedStep(CellBuilder& builder, const CellShape& shape, int (*kernel_of)(Stage, bool))
-      : builder_(builder), options_(builder.options), shape_(shape), hidden_(builder.units.hidden), kernel_of_(kernel_of) {}
+      : builder_(builder),
+        options_(builder.options),
+        shape_(shape),
+        hidden_(builder.units.hidden),
+        kernel_of_(kernel_of) {}
 
   std::vector<Slice> describe() {
     declare_weights();
@@ -29,7 +33,8 @@ class GatedStep : GatedPorts {
     } else {
       handed_ = builder_.local(1, hidden_);
       add_stage(Stage::kOpen, next);
-      if (shape_.link == Link::kNormalize) linked_ = builder_.layer_norm(kEach, handed_, gain_c_, shift_c_, kLayerNormEpsilon);
+      if (shape_.link == Link::kNormalize)
+        linked_ = builder_.layer_norm(kEach, handed_, gain_c_, shift_c_, kLayerNormEpsilon);
       if (shape_.link == Link::kProduct)
         multiply_recurrent(handed_, shape_.recurrent_gates, shape_.gates - shape_.recurrent_gates);
       add_stage(Stage::kClose, next);

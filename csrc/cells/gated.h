@@ -80,7 +80,8 @@ class GatedStage : GatedPorts {
     }
     if constexpr (kHasC) kUpdatesC ? io.give(kPrevious + 1, grad.previous[1]) : io.give(kNext + 1, grad.next[1]);
     if constexpr (kReadsLinked) io.give(kLinked, grad.linked);
-    if (has_unit_weights(rules)) for_each<kUnitWeights>(TORCH_RNN_LAMBDA(int weight) { io.give(kWeight + weight, grad.weight[weight]); });
+    if (has_unit_weights(rules))
+      for_each<kUnitWeights>(TORCH_RNN_LAMBDA(int weight) { io.give(kWeight + weight, grad.weight[weight]); });
   }
 
  private:
@@ -123,7 +124,8 @@ class GatedStage : GatedPorts {
       unit.previous[0] = io.get(kPrevious);
       unit.fed = io.has(kFed) ? io.get(kFed) : unit.previous[0];
     }
-    if (has_unit_weights(rules)) for_each<kUnitWeights>(TORCH_RNN_LAMBDA(int weight) { unit.weight[weight] = io.get(kWeight + weight); });
+    if (has_unit_weights(rules))
+      for_each<kUnitWeights>(TORCH_RNN_LAMBDA(int weight) { unit.weight[weight] = io.get(kWeight + weight); });
   }
 };
 

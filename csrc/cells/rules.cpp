@@ -31,7 +31,8 @@ constexpr std::array<FunctionInfo, 11> kFunctions{{
 // Reads the text of `LayerOptions::activations`: names between commas, each with optional "(alpha, beta)".
 class ActivationReader {
  public:
-  ActivationReader(const LayerOptions& options, const char* title) : options_(options), title_(title), text_(options.activations) {
+  ActivationReader(const LayerOptions& options, const char* title)
+      : options_(options), title_(title), text_(options.activations) {
     text_.imbue(std::locale::classic());
   }
 
@@ -103,9 +104,8 @@ CustomRules<double> rules_of(const LayerOptions& options, int64_t direction, con
 
     const auto list = ActivationReader(options, title).read_all();
     const bool one_set_each = options.bidirectional && list.size() == 2 * slots.size();
-    TORCH_CHECK_VALUE(one_set_each || list.size() == slots.size(), title, ": activations must list ",
-                      slots.size(), options.bidirectional ? " for both directions or as many for each" : "", ", got ",
-                      list.size());
+    TORCH_CHECK_VALUE(one_set_each || list.size() == slots.size(), title, ": activations must list ", slots.size(),
+                      options.bidirectional ? " for both directions or as many for each" : "", ", got ", list.size());
     for (size_t index = 0; index < slots.size(); ++index) {
       *slots[index] = list[(one_set_each ? direction * slots.size() : 0) + index];
     }

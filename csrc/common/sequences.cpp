@@ -119,7 +119,9 @@ Tensor upload(const Tensor& fresh, at::Device device) {
 }
 
 Padding::Padding(const Operands& call, const char* title)
-    : title_(title), steps_((call.is_packed() ? call.batch_sizes : call.input).sym_size(0)), rows_(call.hx.front().sym_size(1)) {
+    : title_(title),
+      steps_((call.is_packed() ? call.batch_sizes : call.input).sym_size(0)),
+      rows_(call.hx.front().sym_size(1)) {
   if (!call.is_packed()) return;
   static const auto find_places = find_operator<packed_places>("torch_rnn::_packed_places");
   const Tensor& order = call.sorted_indices;
@@ -150,8 +152,7 @@ Tensor Padding::active_steps(const Operands& call) const {
     return unpack(call.mask.defined() ? call.mask : at::ones_symint(places_.sym_sizes(), flags), 0);
   }
   if (!call.lengths.defined()) return call.mask;
-  const Tensor lengths =
-      upload(checked_lengths(title_, "lengths", call.lengths, steps_), call.input.device());
+  const Tensor lengths = upload(checked_lengths(title_, "lengths", call.lengths, steps_), call.input.device());
   const Tensor within = at::arange(steps_, lengths.options()).unsqueeze(1).lt(lengths);
   return call.mask.defined() ? within.logical_and(call.mask) : within;
 }

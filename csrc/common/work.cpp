@@ -65,9 +65,9 @@ Work work_of(const Call& call, const Units& units) {
 }
 
 std::vector<std::string> weight_names(const Options& options, int64_t scan) {
-  const std::string suffix =
-      options.single_step ? ""
-                          : c10::str("_l", scan / options.directions(), scan % options.directions() == 1 ? "_reverse" : "");
+  const std::string suffix = options.single_step ? ""
+                                                 : c10::str("_l", scan / options.directions(),
+                                                            scan % options.directions() == 1 ? "_reverse" : "");
   const auto description = describe(options, {1, 1, 1});
   std::vector<std::string> names;
   for (const step::Weight& weight : description->first().weights) names.push_back(weight.name + suffix);

@@ -9,16 +9,16 @@
 namespace torch_rnn::cpu {
 namespace {
 
-// The gradient of a sum is one value expanded, and needs no copy.
-Tensor with_dense_or_constant_rows(const Tensor& grad) {
-  return grad.defined() && grad.stride(-1) == 0 ? grad : with_dense_rows(grad);
+// One value expanded, such as the gradient of a sum, needs no copy.
+Tensor with_dense_or_constant_rows(const Tensor& rows) {
+  return rows.defined() && rows.stride(-1) == 0 ? rows : with_dense_rows(rows);
 }
 
 void prefer_huge_pages_for(const Tensor& tensor) {
   if (tensor.defined()) prefer_huge_pages(tensor.mutable_data_ptr(), static_cast<int64_t>(tensor.nbytes()));
 }
 
-Schedule schedule_of(const Call& call) {
+Schedule schedule_of(const Operands& call) {
   const Tensor lengths = contiguous(call.lengths), batch_sizes = contiguous(call.batch_sizes);
   const Tensor sorted_indices = contiguous(call.sorted_indices), mask = contiguous(call.mask);
   const Tensor reset = contiguous(call.reset);
@@ -37,84 +37,96 @@ class Stack {
   static constexpr at::ScalarType kSumType = c10::CppTypeToScalarType<T>::value;
 
  public:
-  Stack(const Call& call, const Units& units, const Saved& saved)
-      : call_(call),
-        options_(call.options),
-        units_(units),
-        states_(call.hx.size()),
-        directions_(options_.directions()),
-        roles_(options_.roles()),
-        schedule_(schedule_of(call)),
-        positions_(call.input.sizes().slice(0, call.input.dim() - 1)),
+  Stack(const Work& work, const Saved& saved)
+      : work_(work),
+        call_(work.tensors),
+        stack_(*work.description),
+        states_(call_.hx.size()),
+        sequences_(stack_.first().outputs.size() - 1),
+        weights_each_(stack_.first().weights.size()),
+        schedule_(schedule_of(call_)),
+        positions_(call_.input.sizes().slice(0, call_.input.dim() - 1)),
         has_gaps_(schedule_.tokens() < c10::multiply_integers(positions_)),
-        input_(with_dense_rows(call.input)),
-        zoneout_mask_(with_dense_rows(call.zoneout_mask)),
-        recurrent_mask_(call.recurrent_mask.defined() ? contiguous(call.recurrent_mask.to(kSumType)) : Tensor()),
+        input_(with_dense_or_constant_rows(call_.input)),
         saved_{contiguous(saved.records), contiguous(saved.layer_inputs)} {
-    hx_.reserve(states_);
-    weights_.reserve(call.weights.size());
-    std::ranges::transform(call.hx, std::back_inserter(hx_), contiguous);
-    std::ranges::transform(call.weights, std::back_inserter(weights_), contiguous);
+    std::ranges::transform(call_.hx, std::back_inserter(hx_), contiguous);
+    std::ranges::transform(call_.weights, std::back_inserter(weights_), contiguous);
+    std::ranges::transform(work.side_inputs, std::back_inserter(side_inputs_), with_dense_or_constant_rows);
+    std::ranges::transform(work.contexts, std::back_inserter(contexts_), contiguous);
   }
 
-  void forward(const Tensors& results) const {
-    const Tensor h_sequence = sequence_in(results, 0), c_sequence = sequence_in(results, 1);
+  void forward(at::TensorList results) const {
+    const at::TensorList final_states = results.slice(1, states_), sequences = results.slice(1 + states_, sequences_);
     prefer_huge_pages_for(saved_.records);
-    prepare_token_rows(c_sequence);
-    for (size_t state = 0; state < states_; ++state) prepare_states(results[1 + state]);
+    for (const Tensor& state : final_states) prepare_states(state);
+    for (const Tensor& sequence : sequences) prepare_token_rows(sequence);
 
     Tensor input = input_;
-    for (int64_t index = 0; index < options_.num_layers; ++index) {
-      const bool last = index + 1 == options_.num_layers;
+    for (int64_t index = 0; index < stack_.layers; ++index) {
+      const bool last = index + 1 == stack_.layers;
       Tensor output;
-      if (last && options_.return_output) {
-        output = results.front();
-      } else if (!last && saved_.layer_inputs.defined()) {
-        output = saved_.layer_inputs[index];
-      } else if (!last || h_sequence.defined()) {
-        output = empty_token_rows(directions_ * units_.outputs, input_.scalar_type());
+      if (last) {
+        if (work_.returns_output) output = results.front();
+      } else {
+        output = saved_.layer_inputs.defined()
+                     ? saved_.layer_inputs[index]
+                     : empty_token_rows(stack_.directions * stack_.output_units(), input_.scalar_type());
       }
       prepare_token_rows(output);
 
-      Layer<T> layer = describe(index, input);
-      for (int64_t side = 0; side < directions_; ++side) {
-        connect_results(layer.directions[side].values, index, side, output, results, c_sequence);
+      Layer<T> layer = layer_with_arguments(index, input);
+      std::array<std::shared_ptr<const Layout<T>>, 2> layouts;
+      for (int64_t side = 0; side < stack_.directions; ++side) {
+        Direction<T>& direction = layer.directions[side];
+        const int64_t scan = index * stack_.directions + side;
+        layouts[side] = forward_layout<T>(stack_.step_of(index, side), saved_.records.defined());
+        direction.layout = layouts[side].get();
+        add_sequences(direction.outputs, output, side * stack_.output_units(), sequences, scan);
+        add_slices(direction.first_states, hx_, scan);
+        add_slices(direction.last_states, final_states, scan);
       }
-      scan_forward(layer);
+      run_scans(layer);
 
-      for (int64_t side = 0; side < directions_ && h_sequence.defined(); ++side) {
-        h_sequence[index * directions_ + side].copy_(half_of(output, side));
-      }
       if (!last && call_.dropout_mask.defined()) output.mul_(call_.dropout_mask[index]);
       input = output;
     }
   }
 
-  void backward(Tensors result_grads, const Tensors& grads) const {
-    for (size_t state = 0; state < states_; ++state) {
-      result_grads[1 + state] = contiguous(result_grads[1 + state]);
-      prepare_states(grads[1 + state]);
-    }
-    const Tensor h_sequence = sequence_in(result_grads, 0);
-    const Tensor c_sequence = with_dense_or_constant_rows(sequence_in(result_grads, 1));
-    const int64_t lowest = lowest_layer_with(grads);
+  void backward(Tensors result_grads, at::TensorList grads) const {
+    for (size_t index = 1; index < result_grads.size(); ++index)
+      result_grads[index] = (index <= states_ ? contiguous : with_dense_or_constant_rows)(result_grads[index]);
+    const at::TensorList given = result_grads, weight_grads = grads.slice(1 + states_, weights_.size());
+    const at::TensorList side_grads = grads.slice(1 + states_ + weights_.size());
+    for (const Tensor& state : grads.slice(1, states_)) prepare_states(state);
+    for (const Tensor& weight : weight_grads) prefer_huge_pages_for(weight);
+    for (const Tensor& sequence : side_grads) prepare_token_rows(sequence);
+    const int64_t lowest = std::ranges::any_of(side_grads, &Tensor::defined)
+                               ? 0
+                               : work_.lowest_layer(std::ranges::find_if(grads, &Tensor::defined) - grads.begin());
 
-    Tensor output = options_.return_output ? with_dense_or_constant_rows(result_grads.front()) : Tensor();
-    for (int64_t index = options_.num_layers - 1; index >= lowest; --index) {
-      if (h_sequence.defined()) output = plus_sequence(output, h_sequence, index);
-      Layer<T> layer = describe(index, index == 0 ? input_ : saved_.layer_inputs[index - 1]);
+    Tensor output = work_.returns_output ? with_dense_or_constant_rows(given.front()) : Tensor();
+    for (int64_t index = stack_.layers - 1; index >= lowest; --index) {
+      const Tensor operand = index == 0 ? input_ : saved_.layer_inputs[index - 1];
+      Layer<T> layer = layer_with_arguments(index, operand);
       std::array<Tensor, 2> input;  // by direction, since the two may run at the same time
-      for (int64_t side = 0; side < directions_; ++side) {
+      std::array<std::shared_ptr<const Layout<T>>, 2> layouts;
+      for (int64_t side = 0; side < stack_.directions; ++side) {
         if (index > lowest || (index == 0 && grads.front().defined())) {
-          input[side] = index == 0 && side == 0 ? grads.front() : empty_token_rows(layer.inputs);
+          input[side] = index == 0 && side == 0 ? grads.front() : empty_token_rows(operand.size(-1));
           prepare_token_rows(input[side]);
         }
-        auto& flow = layer.directions[side].grads;
-        connect_results(flow, index, side, output, result_grads, c_sequence);
-        connect_arguments(flow, index, side, input[side], at::TensorList(grads).slice(1, states_),
-                          at::TensorList(grads).slice(1 + states_));
+        Direction<T>& direction = layer.directions[side];
+        const int64_t scan = index * stack_.directions + side;
+        add_sequences(direction.inputs, output, side * stack_.output_units(), given.slice(1 + states_), scan);
+        add_sequences(direction.outputs, input[side], 0, side_grads, scan);
+        direction.outputs.resize(1 + side_inputs_.size());
+        add_slices(direction.first_states, given.slice(1, states_), scan);
+        add_slices(direction.last_states, grads.slice(1, states_), scan);
+        add_slices(direction.weight_grads, weight_grads.slice(scan * weights_each_, weights_each_), 0);
+        layouts[side] = backward_layout<T>(stack_.step_of(index, side), wanted_by(direction));
+        direction.layout = layouts[side].get();
       }
-      scan_backward(layer);
+      run_scans(layer);
 
       output = input[1].defined() ? input[0].add_(input[1]) : input[0];
       if (index > lowest && call_.dropout_mask.defined()) output.mul_(call_.dropout_mask[index - 1]);
@@ -122,14 +134,6 @@ class Stack {
   }
 
  private:
-  Tensor sequence_in(const Tensors& results, size_t state) const {
-    return options_.return_states && state < states_ ? results[1 + states_ + state] : Tensor();
-  }
-
-  Tensor half_of(const Tensor& output, int64_t side) const {
-    return output.narrow(-1, side * units_.outputs, units_.outputs);
-  }
-
   Tensor empty_token_rows(int64_t values, at::ScalarType dtype = kSumType) const {
     std::vector<int64_t> sizes = positions_.vec();
     sizes.push_back(values);
@@ -147,88 +151,67 @@ class Stack {
     if (tensor.defined() && call_.reset.defined()) tensor.zero_();
   }
 
-  // A layer's output and its h sequence are the same values, so their gradients add.
-  Tensor plus_sequence(const Tensor& output, const Tensor& h_sequence, int64_t index) const {
-    Tensor sum = empty_token_rows(directions_ * units_.outputs);
-    for (int64_t side = 0; side < directions_; ++side) half_of(sum, side).copy_(h_sequence[index * directions_ + side]);
-    return output.defined() ? sum.add_(output) : sum;
+  static step::Wanted wanted_by(const Direction<T>& direction) {
+    step::Wanted wanted;
+    size_t index = 0;
+    for (const auto& input : direction.outputs) wanted[index++] = static_cast<bool>(input);
+    for (const auto& weight : direction.weight_grads) wanted[index++] = static_cast<bool>(weight);
+    return wanted;
   }
 
-  int64_t lowest_layer_with(const Tensors& grads) const {
-    const int64_t first = std::ranges::find_if(grads, &Tensor::defined) - grads.begin();
-    return std::max<int64_t>(first - 1 - states_, 0) / (directions_ * std::ssize(roles_));
-  }
-
-  // Of tensor[scan], where that is [..., values].
+  // Lists `first` from one of its values on, and then each of `others` [scan].
   template <class Value>
-  TokenRows<Value> token_rows(const Tensor& tensor, int64_t scan) const {
-    if (!tensor.defined() || tensor.numel() == 0) return {};
-    return {slice_of<Value>(tensor, scan), tensor.stride(1), tensor.stride(-2)};
+  static void add_sequences(c10::SmallVectorImpl<StoredRows<Value>>& list, const Tensor& first, int64_t first_value,
+                            at::TensorList others, int64_t scan) {
+    list.push_back(stored_rows<Value>(first, 0, -2, first_value));
+    for (const Tensor& each : others)
+      list.push_back(stored_rows<Value>(each, 1, -2, 0, each.defined() ? scan * each.stride(0) : 0));
   }
 
-  template <class In, class Out>
-  void connect_arguments(Flow<In, Out>& flow, int64_t index, int64_t side, const Tensor& input, at::TensorList hx,
-                         at::TensorList weights) const {
-    const int64_t scan = index * directions_ + side;
-    flow.input = stored_rows<In>(input, 0, -2);
-    for (size_t state = 0; state < states_; ++state) flow.initial[state] = stored_values<In>(hx[state], scan);
-    for (size_t role = 0; role < roles_.size(); ++role) {
-      const Tensor& weight = weights[scan * roles_.size() + role];
-      if constexpr (!std::is_const_v<In>) prefer_huge_pages_for(weight);
-      flow.weights[roles_[role]] = stored_values<In>(weight);
-    }
+  template <class Value>
+  static void add_slices(c10::SmallVectorImpl<StoredValues<Value>>& list, at::TensorList tensors, int64_t index) {
+    for (const Tensor& tensor : tensors) list.push_back(stored_values<Value>(tensor, index));
   }
 
-  template <class In, class Out>
-  void connect_results(Flow<In, Out>& flow, int64_t index, int64_t side, const Tensor& output, const Tensors& results,
-                       const Tensor& c_sequence) const {
-    const int64_t scan = index * directions_ + side;
-    flow.output = stored_rows<Out>(output, 0, -2, side * units_.outputs);
-    if (c_sequence.defined()) flow.c_sequence = stored_rows<Out>(c_sequence, 1, -2, 0, scan * c_sequence.stride(0));
-    for (size_t state = 0; state < states_; ++state) flow.final[state] = stored_values<Out>(results[1 + state], scan);
-  }
-
-  // All that the forward and the backward scan have in common.
-  Layer<T> describe(int64_t index, const Tensor& input) const {
-    Layer<T> layer = describe_layer<T>(options_, units_, index);
-    layer.schedule = &schedule_;
+  // All that the forward and the backward scans have in common.
+  Layer<T> layer_with_arguments(int64_t index, const Tensor& input) const {
+    Layer<T> layer{active_kernels<T>(), &schedule_, available_threads()};
     layer.batch_invariant = at::globalContext().deterministicAlgorithms();
-    for (int64_t side = 0; side < directions_; ++side) {
-      const int64_t scan = index * directions_ + side;
-      Direction<T>& direction = layer.directions[side];
-      connect_arguments(direction.values, index, side, input, hx_, weights_);
-      direction.records = token_rows<T>(saved_.records, scan);
-      direction.zoneout_mask = token_rows<const uint8_t>(zoneout_mask_, scan);
-      direction.keep = slice_of<const T>(recurrent_mask_, scan);
+    for (int64_t side = 0; side < stack_.directions; ++side) {
+      const int64_t scan = index * stack_.directions + side;
+      Direction<T>& direction = layer.directions.emplace_back();
+      direction.backwards = stack_.runs_backwards(side);
+      add_sequences(direction.inputs, input, 0, side_inputs_, scan);
+      add_slices(direction.contexts, contexts_, scan);
+      add_slices(direction.weights, at::TensorList(weights_).slice(scan * weights_each_, weights_each_), 0);
+      if (const Tensor& records = saved_.records; records.defined() && records.numel() > 0)
+        direction.records = {data_of<T>(records) + scan * records.stride(0), records.stride(1), records.stride(-2)};
     }
     return layer;
   }
 
-  const Call& call_;
-  const Options& options_;
-  const Units units_;
-  const size_t states_;
-  const int64_t directions_;
-  const std::vector<Role> roles_;
+  const Work& work_;
+  const Operands& call_;
+  const Description& stack_;
+  const size_t states_, sequences_, weights_each_;
   const Schedule schedule_;
   const at::IntArrayRef positions_;
   const bool has_gaps_;
-  const Tensor input_, zoneout_mask_, recurrent_mask_;
+  const Tensor input_;
   const Saved saved_;
-  Tensors hx_, weights_;
+  c10::SmallVector<Tensor, 8> hx_, weights_, side_inputs_, contexts_;
 };
 
 }  // namespace
 
-void forward(const Call& call, const Units& units, const Tensors& results, const Saved& saved) {
-  if (call.input.scalar_type() == at::kDouble) return Stack<double>(call, units, saved).forward(results);
-  Stack<float>(call, units, saved).forward(results);
+void forward(const Work& work, const Tensors& results, const Saved& saved) {
+  if (work.tensors.input.scalar_type() == at::kDouble) return Stack<double>(work, saved).forward(results);
+  Stack<float>(work, saved).forward(results);
 }
 
-void backward(const Call& call, const Units& units, const Saved& saved, const Tensors& result_grads,
-              const Tensors& grads) {
-  if (call.input.scalar_type() == at::kDouble) return Stack<double>(call, units, saved).backward(result_grads, grads);
-  Stack<float>(call, units, saved).backward(result_grads, grads);
+void backward(const Work& work, const Saved& saved, const Tensors& result_grads, const Tensors& grads) {
+  if (work.tensors.input.scalar_type() == at::kDouble) return Stack<double>(work, saved).backward(result_grads, grads);
+  Stack<float>(work, saved).backward(result_grads, grads);
 }
 
 }  // namespace torch_rnn::cpu

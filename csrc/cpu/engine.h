@@ -2,15 +2,14 @@
 // included.
 #pragma once
 
-#include "common/call.h"
+#include "common/work.h"
 
 namespace torch_rnn::cpu {
 
 // Fills `results`, and `saved` unless that is undefined.
-void forward(const Call& call, const Units& units, const Tensors& results, const Saved& saved);
+void forward(const Work& work, const Tensors& results, const Saved& saved);
 
-// `result_grads` follow the results, and `grads` follow `Call::differentiable`. In both, undefined means none.
-void backward(const Call& call, const Units& units, const Saved& saved, const Tensors& result_grads,
-              const Tensors& grads);
+// `result_grads` follow the results, and `grads` follow what `Work` says. In both, undefined means none.
+void backward(const Work& work, const Saved& saved, const Tensors& result_grads, const Tensors& grads);
 
 }  // namespace torch_rnn::cpu

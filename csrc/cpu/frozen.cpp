@@ -2,7 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
-#include "cpu/matrices.h"
+#include "cpu/scan/matrices.h"
 #include "cpu/tensors.h"
 
 namespace torch_rnn::cpu {
@@ -11,20 +11,19 @@ namespace {
 template <class T>
 class Frozen final : public FrozenStack {
  public:
-  Frozen(const Options& options, const Units& units, at::TensorList weights, at::ScalarType dtype)
-      : between_(weights.front().scalar_type()), outputs_(options.directions() * units.outputs) {
-    const std::vector<Role> roles = options.roles();
-    const Tensor* weight = weights.begin();
-    for (int64_t index = 0; index < options.num_layers; ++index) {
-      Layer<T>& layer = layers_.emplace_back(describe_layer<T>(options, units, index));
-      layer.threads = at::get_num_threads();
-      layer.frozen = true;
-      for (Direction<T>& direction : layer.directions) {
-        for (const Role role : roles) {
-          const Tensor wide = contiguous(weight++->to(kSumType));
-          weights_.push_back(is_matrix(role) ? packed(layer, role, wide).to(dtype) : wide.clone());
-          direction.values.weights[role] = stored_values<const T>(weights_.back());
-        }
+  Frozen(const Description& stack, at::TensorList weights, at::ScalarType dtype)
+      : between_(weights.front().scalar_type()),
+        units_(stack.output_units()),
+        outputs_(stack.directions * units_),
+        matrices_(stack.scans()) {
+    const size_t each = stack.first().weights.size();
+    for (int64_t index = 0, scan = 0; index < stack.layers; ++index) {
+      Layer<T>& layer = layers_.emplace_back(Layer<T>{active_kernels<T>(), nullptr, at::get_num_threads()});
+      for (int64_t side = 0; side < stack.directions; ++side, ++scan) {
+        Direction<T>& direction = layer.directions.emplace_back();
+        direction.layout = layouts_.emplace_back(forward_layout<T>(stack.step_of(index, side), false)).get();
+        direction.backwards = stack.runs_backwards(side);
+        freeze(direction, layer.kernels, weights.slice(scan * each, each), dtype, matrices_[scan]);
       }
     }
   }
@@ -60,16 +59,17 @@ class Frozen final : public FrozenStack {
       layer.threads = std::min(layer.threads, available_threads());
       layer.scratch = workspace.scratch.memory ? &workspace.scratch : nullptr;
       for (int64_t side = 0; side < std::ssize(layer.directions); ++side, ++scan) {
-        Flow<const T, T>& flow = layer.directions[side].values;
-        flow.input = input;
-        flow.output = last ? stored_rows<T>(binding.output, binding.step_axis, binding.row_axis, side * layer.outputs)
-                           : stored_rows<T>(buffer, 0, 1, side * layer.outputs);
-        for (size_t state = 0; state < binding.final.size(); ++state) {
-          if (!binding.initial.empty()) flow.initial[state] = stored_values<const T>(binding.initial[state], scan);
-          flow.final[state] = stored_values<T>(binding.final[state], scan);
-        }
+        Direction<T>& direction = layer.directions[side];
+        direction.inputs.push_back(input);
+        direction.outputs.push_back(
+            last ? stored_rows<T>(binding.output, binding.step_axis, binding.row_axis, side * units_)
+                 : stored_rows<T>(buffer, 0, 1, side * units_));
+        for (const Tensor& state : binding.initial)
+          direction.first_states.push_back(stored_values<const T>(state, scan));
+        for (const Tensor& state : binding.final) direction.last_states.push_back(stored_values<T>(state, scan));
+        direction.first_states.resize(binding.final.size());
       }
-      scan_forward(layer);
+      run_scans(layer);
       if (!last) input = stored_rows<const T>(buffer, 0, 1);
     }
   }
@@ -77,13 +77,25 @@ class Frozen final : public FrozenStack {
  private:
   static constexpr at::ScalarType kSumType = c10::CppTypeToScalarType<T>::value;
 
-  static Tensor packed(const Layer<T>& layer, Role role, const Tensor& matrix) {
-    const int64_t gates = role == kWeightHr ? 1 : layer.shape.gates, units = matrix.size(0) / gates,
-                  depth = matrix.size(1);
-    const Tensor result = at::zeros({ForwardMatrix<T>::packed_size(gates, units, depth)}, matrix.options());
-    ForwardMatrix<T>(stored_values<const T>(matrix), gates, units, depth, data_of<T>(result))
-        .pack(layer.kernels, {0, lines_in<T>(units)}, 0, 1);
-    return result;
+  void freeze(Direction<T>& direction, const Kernels<T>& kernels, at::TensorList weights, at::ScalarType dtype,
+              std::vector<StoredValues<const T>>& matrices) {
+    const auto widened = [&](int weight) { return contiguous(weights[weight].to(kSumType)); };
+    const auto keep = [this](Tensor tensor) {
+      return stored_values<const T>(weights_.emplace_back(std::move(tensor)));
+    };
+    direction.weights.resize(weights.size());
+    for (const auto& vector : direction.layout->vectors)
+      direction.weights[vector.weight] = keep(widened(vector.weight).clone());
+    matrices.reserve(1);  // so that its address is not null
+    for (const auto& [shape, when] : direction.layout->products) {
+      const Tensor wide = widened(shape.weight);
+      const auto source = stored_values<const T>(wide).from(shape.first_row * shape.depth);
+      const Tensor packed = at::zeros({ForwardMatrix<T>(source, shape, nullptr).packed_size()}, wide.options());
+      const ForwardMatrix<T> matrix(source, shape, data_of<T>(packed));
+      matrix.pack(kernels, {0, matrix.packed_lines()}, 0, 1);
+      matrices.push_back(keep(packed.to(dtype)));
+    }
+    direction.packed = matrices.data();
   }
 
   int64_t buffers() const { return std::min<int64_t>(std::ssize(layers_) - 1, 2); }
@@ -94,23 +106,25 @@ class Frozen final : public FrozenStack {
     int64_t bytes = 0;
     for (Layer<T> layer : layers_) {
       layer.schedule = &largest;
-      bytes = std::max(bytes, most_forward_scratch(layer));
+      bytes = std::max(bytes, most_frozen_scratch(layer));
     }
     return bytes;
   }
 
-  const at::ScalarType between_;  // the dtype of each layer's output
-  const int64_t outputs_;
+  const at::ScalarType between_;                              // the dtype of each layer's output
+  const int64_t units_, outputs_;                             // of one direction, and of both
+  std::vector<std::vector<StoredValues<const T>>> matrices_;  // for each scan
+  std::vector<std::shared_ptr<const Layout<T>>> layouts_;
   std::vector<Layer<T>> layers_;
   Tensors weights_;
 };
 
 }  // namespace
 
-std::unique_ptr<const FrozenStack> FrozenStack::make(const Options& options, const Units& units, at::TensorList weights,
-                                                     at::ScalarType dtype) {
-  if (dtype == at::kDouble) return std::make_unique<Frozen<double>>(options, units, weights, dtype);
-  return std::make_unique<Frozen<float>>(options, units, weights, dtype);
+std::unique_ptr<const FrozenStack> FrozenStack::make(const std::shared_ptr<const Description>& stack,
+                                                     at::TensorList weights, at::ScalarType dtype) {
+  if (dtype == at::kDouble) return std::make_unique<Frozen<double>>(*stack, weights, dtype);
+  return std::make_unique<Frozen<float>>(*stack, weights, dtype);
 }
 
 }  // namespace torch_rnn::cpu

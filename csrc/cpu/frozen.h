@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "common/call.h"
+#include "common/work.h"
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
 
@@ -28,8 +28,8 @@ struct Binding {
 class FrozenStack {
  public:
   // Matrices are stored as `dtype`, and the other weights in the type of sums.
-  static std::unique_ptr<const FrozenStack> make(const Options& options, const Units& units, at::TensorList weights,
-                                                 at::ScalarType dtype);
+  static std::unique_ptr<const FrozenStack> make(const std::shared_ptr<const Description>& stack,
+                                                 at::TensorList weights, at::ScalarType dtype);
   virtual ~FrozenStack() = default;
 
   virtual int64_t weight_bytes() const = 0;

@@ -7,8 +7,7 @@
 
 #include <cstdint>
 
-#include "cells/cells.h"
-#include "common/record.h"
+#include "step/inline.h"
 
 namespace torch_rnn::cpu {
 
@@ -17,12 +16,13 @@ constexpr int64_t kLineBytes = 64;
 template <class T>
 constexpr int64_t kLine = kLineBytes / static_cast<int64_t>(sizeof(T));
 
-// How values lie in memory: as the type that is computed in, or, if that is float, in 16 bits.
-enum class Format : uint8_t { kNative, kFloat16, kBFloat16 };
+// How values lie in memory: as the type that is computed in, or, if that is float, in 16 bits. Only `pack_row`
+// reads bools, as 0 and 1.
+enum class Format : uint8_t { kNative, kFloat16, kBFloat16, kBool };
 
 template <class T>
 TORCH_RNN_INLINE constexpr int64_t bytes_of(Format format) {
-  return format == Format::kNative ? sizeof(T) : 2;
+  return format == Format::kNative ? sizeof(T) : format == Format::kBool ? 1 : 2;
 }
 
 // A *panel* is the part of a matrix that is packed and multiplied while it stays in the second-level cache.
@@ -55,8 +55,10 @@ struct Product {
   int64_t addend_row_stride;
   Lookahead* lookahead = nullptr;
   Format b_format = Format::kNative;
-  int64_t companion = 0;  // what lies this far from c is needed right after it, and is fetched along with it
   bool b_is_far = false;  // packed, and too large to stay near the core
+  // What lies `companion + row × companion_drift` from a row of c is needed right after it, and is fetched along with
+  // it.
+  int64_t companion = 0, companion_drift = 0;
 };
 
 // c[rows, columns] = bias + a[rows, depth] w[columns, depth]ᵀ for a contiguous w that has not been packed.
@@ -73,21 +75,41 @@ struct UnpackedProduct {
   const T* bias;  // or null
 };
 
-// The buffers of one pointwise stage. In backward each holds the gradient of what it holds in forward, except for
-// `keep`, `weight` and `records`.
+// A block of rows in a padded buffer.
 template <class T>
-struct StageBuffers {
-  CustomRules<T> rules;
-  RecordLayout layout;
-  int64_t width;                      // hidden units, padded to lines
-  int64_t gate_stride, state_stride;  // between rows
-  T *input, *recurrent;               // [rows, gates, width]; backward leaves `recurrent` alone if it is `input`
-  T *h, *new_h, *c;                   // [rows, width]; c is updated in place, and backward adds to h
-  T *handed, *linked;                 // [rows, width]
-  const T* keep;                      // [rows, width] recurrent dropout's factors, or null
-  const T* weight;                    // [unit_weights, width], or null
-  T* weight_grad;                     // added to
-  T* const* records;                  // one per row, or null to save nothing
+struct Rows {
+  T* data;
+  int64_t stride;
+
+  TORCH_RNN_INLINE T* operator[](int64_t row) const { return data + row * stride; }
+  TORCH_RNN_INLINE Rows from(int64_t row) const { return {data + row * stride, stride}; }
+};
+
+// The values of a scan lie side by side in the rows of a few areas.
+enum class Area : uint8_t {
+  kVectors,  // one row, of each thread's own
+  kStep,     // a row for each run of a bundle
+  kChunk,    // a row for each token of a chunk
+  kRecord,   // a row for each token
+  kBulk,     // like `kChunk`, for values that only products and copies touch
+  kTensor,   // the caller's
+};
+constexpr int kPointwiseAreas = 4, kAreas = 6;
+
+// A port of a pointwise kernel, or its gradient.
+struct Operand {
+  int64_t offset = 0;
+  Area area = Area::kVectors;
+  bool is_connected = false, adds = false;
+};
+
+template <class T>
+struct PointwiseJob {
+  const Operand* operands;  // each port's value, and then its gradient
+  const T* constants;
+  T* vectors;
+  Rows<T> step, chunk;
+  T* const* records;  // null if nothing is saved
 };
 
 struct Range {
@@ -95,18 +117,19 @@ struct Range {
 };
 
 template <class T>
-using StageKernel = void (*)(const StageBuffers<T>&, Range rows, Range units);
+using PointwiseKernel = void (*)(const PointwiseJob<T>&, Range rows, Range units);
 
 // Layer norm over one row of `segments` × `count` values, with `width` between the segments.
 template <class T>
 struct Norm {
   int64_t segments, count, width;
+  double epsilon;
   const T* from;  // backward: the gradient of the result
   T* to;          // backward: the gradient of the argument. May be `from`
   const T* gain;
   const T* shift;             // forward only; may be null
   T *normal, *scale;          // written by forward unless null, read by backward
-  T *gain_grad, *shift_grad;  // added to by backward; `shift_grad` may be null
+  T *gain_grad, *shift_grad;  // added to by backward; either may be null
 };
 
 template <class T>
@@ -120,20 +143,13 @@ struct Kernels {
   // Cuts a row into lines that lie `line_stride` apart, padded with zeros.
   void (*pack_row)(T* to, int64_t line_stride, const void* from, Format, int64_t count);
 
-  StageKernel<T> (*stage)(CellKind, Stage, bool custom_rules, bool backward);
+  const PointwiseKernel<T> (*compiled)[2];  // by the kernel's number, forward and backward
   void (*normalize)(const Norm<T>&);
   void (*normalize_backward)(const Norm<T>&);
 
   // Rows of exactly `count` values.
   void (*write_row)(void* to, const T* from, Format, int64_t count);
   void (*add)(T* to, const T* left, const T* right, int64_t count);
-  void (*scale)(T* to, const T* from, const T* factors, int64_t count);
-
-  // h = old where `mask` is set. Without a mask, h = rate old + (1 - rate) h. The mask has `count` values, and the
-  // others are padded to lines.
-  void (*zoneout)(T* h, const T* old, const uint8_t* mask, T rate, int64_t count);
-  // Splits the gradient in `h` between `h` and `old`.
-  void (*zoneout_backward)(T* h, T* old, const uint8_t* mask, T rate, int64_t count);
 };
 
 struct KernelSet {

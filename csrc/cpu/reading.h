@@ -16,7 +16,7 @@ struct MatrixUse {
   int64_t tokens;
   int64_t passes;  // the products that they are spread over
   bool narrow;     // the matrix is stored in 16 bits
-  bool batch_invariant, frozen;
+  bool batch_invariant;
 };
 
 // For a matrix that is not far.

@@ -1,13 +1,12 @@
-// From options and tensors to the raw description of a layer.
+// From tensors to the raw pointers of a layer.
 #pragma once
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
-#include "common/call.h"
-#include "common/rules.h"
+#include "common/work.h"
 #include "cpu/instruction_sets.h"
-#include "cpu/layer.h"
+#include "cpu/scan/layer.h"
 #include "cpu/strided_copy.h"
 
 namespace torch_rnn::cpu {
@@ -27,6 +26,7 @@ inline Tensor with_dense_rows(const Tensor& tensor) {
 }
 
 inline Format format_of(at::ScalarType dtype) {
+  if (dtype == at::kBool) return Format::kBool;
   return dtype == at::kHalf ? Format::kFloat16 : dtype == at::kBFloat16 ? Format::kBFloat16 : Format::kNative;
 }
 
@@ -48,12 +48,6 @@ StoredValues<T> stored_values(const Tensor& tensor, int64_t index = 0) {
           format_of(tensor.scalar_type())};
 }
 
-// tensor[index]
-template <class T>
-T* slice_of(const Tensor& tensor, int64_t index) {
-  return tensor.defined() && tensor.numel() > 0 ? data_of<T>(tensor) + index * tensor.stride(0) : nullptr;
-}
-
 // The values of `tensor` from `first_value` on, after `offset` elements.
 template <class T>
 StoredRows<T> stored_rows(const Tensor& tensor, int64_t step_axis, int64_t row_axis, int64_t first_value = 0,
@@ -66,29 +60,5 @@ StoredRows<T> stored_rows(const Tensor& tensor, int64_t step_axis, int64_t row_a
 }
 
 inline int available_threads() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
-
-// Layer `index` of a stack, without its schedule and its tensors.
-template <class T>
-Layer<T> describe_layer(const Options& options, const Units& units, int64_t index) {
-  const CellKind kind = options.kind();
-  Layer<T> layer{.kernels = active_kernels<T>(),
-                 .schedule = nullptr,
-                 .kind = kind,
-                 .shape = shape_of(kind),
-                 .layer_norm = options.layer_norm,
-                 .custom_rules = has_custom_rules(options),
-                 .zoneout = static_cast<T>(options.zoneout),
-                 .inputs = index == 0 ? units.inputs : options.directions() * units.outputs,
-                 .hidden = units.hidden,
-                 .outputs = units.outputs,
-                 .record = record_layout(options, units.hidden, sizeof(T)),
-                 .threads = available_threads(),
-                 .directions = c10::SmallVector<Direction<T>, 2>(options.directions())};
-  for (int64_t side = 0; side < options.directions(); ++side) {
-    layer.directions[side].backwards = options.runs_backwards(side);
-    if (layer.custom_rules) layer.directions[side].rules = rules_as<T>(rules_of(options, side));
-  }
-  return layer;
-}
 
 }  // namespace torch_rnn::cpu

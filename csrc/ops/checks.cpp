@@ -16,14 +16,15 @@ bool same_shape(c10::SymIntArrayRef left, c10::SymIntArrayRef right) {
 // Such as "weights[5] (weight_hh_l0_reverse)".
 std::string describe_weight(const Options& options, size_t index) {
   const size_t each = weight_names(options, 0).size();
-  return c10::str("weights[", index, "] (", weight_names(options, static_cast<int64_t>(index / each))[index % each], ")");
+  return c10::str("weights[", index, "] (", weight_names(options, static_cast<int64_t>(index / each))[index % each],
+                  ")");
 }
 
 [[noreturn]] void refuse_weight_count(const Call& call) {
   const std::vector<std::string> names = weight_names(call.options, 0);
-  C10_THROW_ERROR(Error, c10::str(call.options.title(), ": weights must hold ", call.options.scans() * names.size(),
-                                  " tensors (", c10::Join(", ", names), ", and so on for each layer and direction), got ",
-                                  call.weights.size()));
+  C10_THROW_ERROR(
+      Error, c10::str(call.options.title(), ": weights must hold ", call.options.scans() * names.size(), " tensors (",
+                      c10::Join(", ", names), ", and so on for each layer and direction), got ", call.weights.size()));
 }
 
 Units read_units(const Call& call, const CellInfo& cell) {
@@ -143,8 +144,10 @@ Units check_weights_and_input(const Call& call) {
 void check_states(const Call& call, const Units& units, const Shape& rows, const char* meaning) {
   const Checker check = checker_for(call);
   const size_t states = call.options.shape().states;
-  TORCH_CHECK(call.hx.size() == states, check.title(), ": hx must be ", 
-              states == 1 ? "one tensor" : states == 2 ? "a pair (h, c)" : c10::str(states, " tensors"),
+  TORCH_CHECK(call.hx.size() == states, check.title(), ": hx must be ",
+              states == 1   ? "one tensor"
+              : states == 2 ? "a pair (h, c)"
+                            : c10::str(states, " tensors"),
               ", got ", call.hx.size(), call.hx.size() == 1 ? " tensor" : " tensors");
   for (size_t state = 0; state < states; ++state) {
     Shape expected = rows;

@@ -194,7 +194,9 @@ class BackwardDraft : Draft {
     for (Port& port : phase.ports) {
       if ((port.uses & Port::kReads) == 0) continue;
       // A kernel gives its gradients in an order of its own.
-      const auto is_twin = [&](const Port& other) { return (other.uses & Port::kReads) != 0 && other.value == port.value; };
+      const auto is_twin = [&](const Port& other) {
+        return (other.uses & Port::kReads) != 0 && other.value == port.value;
+      };
       if (port.value && std::ranges::count_if(phase.ports, is_twin) > 1) {
         if (const auto [gradient, adds] = target_for(port.value); gradient && !adds) add(Copy{{}, gradient});
       }
@@ -202,7 +204,8 @@ class BackwardDraft : Draft {
       port.gradient = gradient;
       port.adds = adds;
     }
-    for (Port& port : phase.ports) port.value = (port.uses & Port::kRecalls) != 0 ? loaded(recalled(port.value)) : Slice{};
+    for (Port& port : phase.ports)
+      port.value = (port.uses & Port::kRecalls) != 0 ? loaded(recalled(port.value)) : Slice{};
     phase.backward = true;
     add(std::move(phase));
   }
@@ -233,9 +236,9 @@ class BackwardDraft : Draft {
 
   const Wanted wanted_;
   const std::vector<Origin> origins_;
-  std::vector<bool> needed_;                 // whether a wanted gradient goes through that of each of the step's values
-  std::vector<Slice> gradients_, records_;   // of each of the step's values, once they are declared
-  std::set<std::pair<int, int>> given_;  // the values and parts of gradients that have been written
+  std::vector<bool> needed_;                // whether a wanted gradient goes through that of each of the step's values
+  std::vector<Slice> gradients_, records_;  // of each of the step's values, once they are declared
+  std::set<std::pair<int, int>> given_;     // the values and parts of gradients that have been written
   std::vector<Phase> sums_;
 };
 

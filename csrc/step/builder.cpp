@@ -16,7 +16,8 @@ Slice Builder::input(int64_t units, bool differentiable) {
 }
 
 Slice Builder::context(int64_t units) {
-  return step_.contexts.emplace_back(declare({Home::kContext, static_cast<int>(step_.contexts.size()), 1, units, false}));
+  return step_.contexts.emplace_back(
+      declare({Home::kContext, static_cast<int>(step_.contexts.size()), 1, units, false}));
 }
 
 Slice Builder::state(int64_t units) {

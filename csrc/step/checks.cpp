@@ -74,8 +74,9 @@ class Checker {
 
   void check_state(const Step::State& state) {
     expect_whole(state.next, 1, value_of(state.previous).units);
-    require(value_of(state.next).home == Home::kLocal && !value_of(state.next).gradient_of && !carried_[state.next.value],
-            "each state needs a computed value of its own");
+    require(
+        value_of(state.next).home == Home::kLocal && !value_of(state.next).gradient_of && !carried_[state.next.value],
+        "each state needs a computed value of its own");
     carried_[state.previous.value] = carried_[state.next.value] = true;
   }
 
@@ -122,8 +123,9 @@ class Checker {
     expect(product.operand, 1, matrix.depth * matrix.blocks);
     expect_whole(product.result, matrix.parts, matrix.units);
     expect_vector(product.bias, matrix.parts, matrix.units);
-    require(weight.shape.size() == 2 && weight.shape[1] == matrix.depth && matrix.first_row == rows_used_[matrix.weight],
-            "products must take the rows of ", weight.name, " in order");
+    require(
+        weight.shape.size() == 2 && weight.shape[1] == matrix.depth && matrix.first_row == rows_used_[matrix.weight],
+        "products must take the rows of ", weight.name, " in order");
     rows_used_[matrix.weight] += matrix.parts * matrix.units;
   }
 

@@ -13,8 +13,8 @@ constexpr size_t kMostArguments = 256;  // inputs and weights together
 using Wanted = std::bitset<kMostArguments>;
 
 // A backward program takes the steps from the last to the first. Its states are the gradients of the step's, its
-// outputs are those of the step's inputs, and its inputs are the step's followed by the gradients of the step's outputs.
-// An input that the caller lacks counts as zeros, and an output that it lacks is dropped.
+// outputs are those of the step's inputs, and its inputs are the step's followed by the gradients of the step's
+// outputs. An input that the caller lacks counts as zeros, and an output that it lacks is dropped.
 //
 // Unlike in a step, a phase may add to a value, and to a state. All of each next state is written in every step.
 struct Program {

@@ -38,21 +38,21 @@ struct Interleaved {
     return result;
   }
 
-  // Part i lies at base + offsets[i].
-  TORCH_RNN_INLINE static Interleaved load(const T* base, const int64_t (&offsets)[kCount]) {
+  // Part i lies at bases[i] + offset.
+  TORCH_RNN_INLINE static Interleaved load(T* const (&bases)[kCount], int64_t offset) {
     Interleaved result;
-    unrolled<kCount>(TORCH_RNN_EACH(part) { result.parts[part] = Vector<T>::load(base + offsets[part]); });
+    unrolled<kCount>(TORCH_RNN_EACH(part) { result.parts[part] = Vector<T>::load(bases[part] + offset); });
     return result;
   }
 
-  TORCH_RNN_INLINE void store(T* base, const int64_t (&offsets)[kCount]) const {
-    unrolled<kCount>(TORCH_RNN_EACH(part) { parts[part].store(base + offsets[part]); });
+  TORCH_RNN_INLINE void store(T* const (&bases)[kCount], int64_t offset) const {
+    unrolled<kCount>(TORCH_RNN_EACH(part) { parts[part].store(bases[part] + offset); });
   }
 
   // Parts may share their place.
-  TORCH_RNN_INLINE void add_to(T* base, const int64_t (&offsets)[kCount]) const {
+  TORCH_RNN_INLINE void add_to(T* const (&bases)[kCount], int64_t offset) const {
     unrolled<kCount>(
-        TORCH_RNN_EACH(part) { (Vector<T>::load(base + offsets[part]) + parts[part]).store(base + offsets[part]); });
+        TORCH_RNN_EACH(part) { (Vector<T>::load(bases[part] + offset) + parts[part]).store(bases[part] + offset); });
   }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a type and an operator

@@ -58,6 +58,16 @@ TORCH_RNN_INLINE void pack_stored_row(T* to, int64_t line_stride, const void* fr
 
 template <class T>
 void pack_row(T* to, int64_t line_stride, const void* from, Format format, int64_t count) {
+  if (format == Format::kBool) {
+    for (int64_t at = 0; at < count; at += kLine<T>, to += line_stride) {
+      unrolled<kVectorsPerLine>(TORCH_RNN_EACH(part) {
+        const int64_t first = at + part * kLanes<T>;
+        const auto is_set = Vector<T>::flagged(static_cast<const uint8_t*>(from) + first, count - first);
+        where(is_set, Vector<T>(1), Vector<T>(0)).store(to + part * kLanes<T>);
+      });
+    }
+    return;
+  }
   with_format<T>(
       format,
       TORCH_RNN_EACH(constant) { pack_stored_row<T, decltype(constant)::value>(to, line_stride, from, count); });

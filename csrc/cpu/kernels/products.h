@@ -64,7 +64,7 @@ void multiply_tile(const Product<T>& tile, NextPanel next) {
   unrolled<kRows * kLines>(TORCH_RNN_EACH(line) {
     const T* place = tile.c + line / kLines * tile.c_row_stride + line % kLines * kLine<T>;
     __builtin_prefetch(place, 1);
-    __builtin_prefetch(place + tile.companion);
+    __builtin_prefetch(place + tile.companion + line / kLines * tile.companion_drift);
   });
   const auto accumulate = [&](int64_t levels, auto fetches_panel) __attribute__((always_inline)) {
 #if TORCH_RNN_REGISTERS == 16  // a level of so small a tile is short beside the loop's own work
@@ -143,7 +143,7 @@ void multiply_ragged_tile(const Product<T>& tile, int64_t lines, NextPanel next)
   whole.c = sums[0];
   whole.c_row_stride = kTileLines * kLine<T>;
   whole.addend = nullptr;
-  whole.companion = 0;
+  whole.companion = whole.companion_drift = 0;
   kTiles<T, kFormat>.kernels[tile.rows - 1][lines - 1](whole, next);
   for (int64_t row = 0; row < tile.rows; ++row) {
     T* c = tile.c + row * tile.c_row_stride;
@@ -197,6 +197,7 @@ void multiply_block(const Product<T>& block, int64_t a_tile_stride = 0) {
       if (row > 0) tile.a += a_tile_stride != 0 ? a_tile_stride : tile.rows * block.a_row_stride;
       tile.rows = row_tiles.size_at(row);
       tile.c = block.c + row * block.c_row_stride + column;
+      tile.companion = block.companion + row * block.companion_drift;
       if (block.addend != nullptr) tile.addend = block.addend + row * block.addend_row_stride + column;
       if (tile.columns == lines * kLine<T>) {
         kTiles<T, kFormat>.kernels[tile.rows - 1][lines - 1](tile, next);
@@ -244,6 +245,7 @@ void multiply_blocks(const Product<T>& product) {
       block.rows = row_blocks.size_at(row);
       block.a = product.a + row * product.a_row_stride + level * product.a_depth_stride;
       block.c = product.c + row * product.c_row_stride;
+      block.companion = product.companion + row * product.companion_drift;
       if (level > 0) {
         block.addend = block.c;
         block.addend_row_stride = block.c_row_stride;

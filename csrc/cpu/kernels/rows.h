@@ -1,4 +1,4 @@
-// Work on one row that wraps a cell: layer norm, zoneout and dropout.
+// Work on one whole row.
 #pragma once
 
 #include "cpu/kernels/vector.h"
@@ -29,7 +29,7 @@ void normalize(const Norm<T>& shared) {
     const V centred = real(V::load(norm.from + at) - mean);
     squares = squares + centred * centred;
   });
-  const auto scale = static_cast<T>(1 / __builtin_sqrt(squares.sum() / count + kLayerNormEpsilon));
+  const auto scale = static_cast<T>(1 / __builtin_sqrt(squares.sum() / count + norm.epsilon));
   if (norm.scale != nullptr) *norm.scale = scale;
   for_each_vector(norm, [&](int64_t at, auto real) {
     const V normal = real((V::load(norm.from + at) - mean) * scale);
@@ -46,7 +46,7 @@ void normalize_backward(const Norm<T>& shared) {
   V total = 0, along = 0;
   for_each_vector(norm, [&](int64_t at, auto real) {
     const V grad = real(V::load(norm.from + at)), normal = V::load(norm.normal + at);
-    (V::load(norm.gain_grad + at) + grad * normal).store(norm.gain_grad + at);
+    if (norm.gain_grad != nullptr) (V::load(norm.gain_grad + at) + grad * normal).store(norm.gain_grad + at);
     if (norm.shift_grad != nullptr) (V::load(norm.shift_grad + at) + grad).store(norm.shift_grad + at);
     const V gained = grad * V::load(norm.gain + at);
     total = total + gained;
@@ -59,53 +59,14 @@ void normalize_backward(const Norm<T>& shared) {
   });
 }
 
-// to = operation(left, right); `to` may be either.
-template <class T, class Operation>
-TORCH_RNN_INLINE void combine(T* to, const T* left, const T* right, int64_t count, const Operation& operation) {
-  int64_t index = 0;
-  for (; index + kLanes<T> <= count; index += kLanes<T>) {
-    operation(Vector<T>::load(left + index), Vector<T>::load(right + index)).store(to + index);
-  }
-  if (const int64_t rest = count - index; rest > 0) {
-    operation(Vector<T>::load(left + index, rest), Vector<T>::load(right + index, rest)).store(to + index, rest);
-  }
-}
-
+// `to` may be either of the others.
 template <class T>
 void add(T* to, const T* left, const T* right, int64_t count) {
-  combine(to, left, right, count, [](auto a, auto b) { return a + b; });
-}
-
-template <class T>
-void scale(T* to, const T* from, const T* factors, int64_t count) {
-  combine(to, from, factors, count, [](auto a, auto b) { return a * b; });
-}
-
-// A mask selects. Multiplying by it would turn an infinity on the other side into NaN.
-template <class T>
-void zoneout(T* h, const T* old, const uint8_t* mask, T rate, int64_t count) {
-  using V = Vector<T>;
-  for (int64_t at = 0; at < count; at += kLanes<T>) {
-    const V before = V::load(old + at), after = V::load(h + at);
-    (mask != nullptr ? where(V::flagged(mask + at, count - at), before, after) : rate * before + (1 - rate) * after)
-        .store(h + at);
-  }
-}
-
-template <class T>
-void zoneout_backward(T* h, T* old, const uint8_t* mask, T rate, int64_t count) {
-  using V = Vector<T>;
-  for (int64_t at = 0; at < count; at += kLanes<T>) {
-    const V grad = V::load(h + at);
-    if (mask != nullptr) {
-      const auto kept = V::flagged(mask + at, count - at);
-      where(kept, grad, 0).store(old + at);
-      where(kept, 0, grad).store(h + at);
-    } else {
-      (rate * grad).store(old + at);
-      ((1 - rate) * grad).store(h + at);
-    }
-  }
+  int64_t index = 0;
+  for (; index + kLanes<T> <= count; index += kLanes<T>)
+    (Vector<T>::load(left + index) + Vector<T>::load(right + index)).store(to + index);
+  if (const int64_t rest = count - index; rest > 0)
+    (Vector<T>::load(left + index, rest) + Vector<T>::load(right + index, rest)).store(to + index, rest);
 }
 
 }  // namespace torch_rnn::cpu::TORCH_RNN_ISA

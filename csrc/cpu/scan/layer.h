@@ -1,12 +1,12 @@
 // One layer of a stack, as raw pointers: what the engine hands to the threads.
 #pragma once
 
-#include <array>
+#include <c10/util/SmallVector.h>
+
 #include <cstdint>
 #include <type_traits>
 
-#include "common/options.h"
-#include "cpu/kernels.h"
+#include "cpu/scan/layout.h"
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
 
@@ -44,58 +44,40 @@ struct StoredValues {
 
   explicit operator bool() const { return data != nullptr; }
   ByteLike<T>* at(int64_t index) const { return data + index * bytes_of<T>(format); }
+  StoredValues from(int64_t index) const { return {at(index), format}; }
 };
 
-// One direction's tensors, or their gradients. Whatever is absent or not wanted is null.
-template <class In, class Out>
-struct Flow {
-  StoredRows<In> input;
-  std::array<StoredValues<In>, kMaxStates> initial{};  // [rows, units]
-  std::array<StoredValues<In>, kRoles> weights{};
-  StoredRows<Out> output;
-  StoredRows<Out> c_sequence;
-  std::array<StoredValues<Out>, kMaxStates> final{};
-};
-
+// The tensors of one program, in the order of its values' indices. Whatever is absent or not wanted is null.
 template <class T>
 struct Direction {
-  bool backwards = false;
-  CustomRules<T> rules{};
-  Flow<const T, T> values;
-  Flow<T, const T> grads;
+  const Layout<T>* layout = nullptr;
+  bool backwards = false;  // in time
+  c10::SmallVector<StoredRows<const T>, 6> inputs;
+  c10::SmallVector<StoredRows<T>, 4> outputs;
+  c10::SmallVector<StoredValues<const T>, 4> first_states, contexts;  // [rows, units]
+  c10::SmallVector<StoredValues<T>, 4> last_states;
+  c10::SmallVector<StoredValues<const T>, 12> weights;
+  c10::SmallVector<StoredValues<T>, 12> weight_grads;
+  const StoredValues<const T>* packed = nullptr;  // a plan's matrices, one for each of `Layout::products`
   TokenRows<T> records;
-  TokenRows<const uint8_t> zoneout_mask;
-  const T* keep = nullptr;  // [rows, outputs] recurrent dropout's factors
 };
 
 template <class T>
 struct Layer {
   const Kernels<T>& kernels;
   const Schedule* schedule;
-  CellKind kind;
-  CellShape shape;
-  bool layer_norm, custom_rules;
-  T zoneout;
-  int64_t inputs, hidden, outputs;
-  RecordLayout record;
   int threads;  // at most
-  c10::SmallVector<Direction<T>, 2> directions;
+  c10::SmallVector<Direction<T>, 2> directions{};
   bool batch_invariant = false;       // a row's results must have the same bits in any batch
-  bool frozen = false;                // a plan's matrices are packed already
   Scratch::Block* scratch = nullptr;  // in place of a shared one
-
-  bool has(Role role) const { return static_cast<bool>(directions.front().values.weights[role]); }
 };
 
 // Tokens that the schedule leaves out, and states that no run takes or gives, are not written.
 template <class T>
-void scan_forward(const Layer<T>& layer);
+void run_scans(const Layer<T>& layer);
 
-// Enough for this schedule or a smaller one, under any partition, if the layer is frozen.
+// Enough for this schedule or a smaller one, under any partition, if the layer's matrices are packed already.
 template <class T>
-int64_t most_forward_scratch(const Layer<T>& layer);
-
-template <class T>
-void scan_backward(const Layer<T>& layer);
+int64_t most_frozen_scratch(const Layer<T>& layer);
 
 }  // namespace torch_rnn::cpu

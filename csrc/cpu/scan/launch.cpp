@@ -1,0 +1,101 @@
+// Starts the threads of one layer: chooses a partition, lays out scratch memory, and runs a worker on each thread.
+#include <memory>
+#include <optional>
+
+#include "cpu/scan/worker.h"
+#include "cpu/threads.h"
+
+namespace torch_rnn::cpu {
+namespace {
+
+template <class T>
+void run_beside_others(const Team<T>& team, int thread) {
+  const FlushDenormals flush;
+  Worker<T> worker(team, thread);
+  worker.prepare();
+  if (team.groups > 1 || team.layout.shares_matrices) team.meet();  // otherwise a member reads only its own lines
+  worker.run();
+  if (!team.layout.program.backward) return;
+  team.meet();
+  worker.finish();
+}
+
+template <class T>
+void run_in_turn(const Team<T>& team) {
+  const FlushDenormals flush;
+  for (int group = 0; group < team.groups; ++group) Worker<T>(team, group).prepare();
+  for (int group = 0; group < team.groups; ++group) Worker<T>(team, group).run();
+  for (int group = 0; group < team.groups && team.layout.program.backward; ++group) Worker<T>(team, group).finish();
+}
+
+// Runs `partition.directions` directions from `first` on. Returns the number of threads that came; if it is less than
+// the partition needs, nothing has run.
+template <class T>
+int launch_directions(const Layer<T>& layer, size_t first, const Partition& partition) {
+  const Deal runs = layer.schedule->deal(partition.groups);
+  c10::SmallVector<Team<T>, 2> teams;
+  for (int index = 0; index < partition.directions; ++index)
+    teams.emplace_back(layer, layer.directions[first + index], partition.groups, partition.members, runs);
+  const auto carve = [&](std::byte* base) {
+    Carver carver(base);
+    for (Team<T>& team : teams) team.carve(carver);
+    return carver.bytes();
+  };
+  const Scratch scratch(carve(nullptr), layer.scratch);
+  carve(scratch.data());
+  for (Team<T>& team : teams) std::uninitialized_default_construct_n(team.barriers, partition.groups + 1);
+
+  if (partition.in_turn) {
+    for (const Team<T>& team : teams) run_in_turn(team);
+    return partition.threads();
+  }
+  const int team_size = partition.groups * partition.members;
+  return run_team(partition.threads(),
+                  [&](int thread) { run_beside_others(teams[thread / team_size], thread % team_size); });
+}
+
+}  // namespace
+
+template <class T>
+void run_scans(const Layer<T>& layer) {
+  Workload workload = layer.directions.front().layout->workload;
+  workload.runs = layer.schedule->runs();
+  workload.tokens = layer.schedule->tokens();
+  workload.longest = layer.schedule->longest();
+  workload.frozen = layer.directions.front().packed != nullptr;
+  int threads = threads_with_cores(layer.threads);
+  bool short_of_threads = false;
+  const std::optional<Partition>& forced = forced_partition();
+  for (size_t first = 0; first < layer.directions.size();) {
+    workload.directions = static_cast<int64_t>(layer.directions.size() - first);
+    const bool as_forced = forced && !short_of_threads;
+    Partition partition = as_forced ? *forced : choose_partition(workload, threads, private_cache_bytes());
+    partition.directions = std::min(partition.directions, static_cast<int>(workload.directions));
+    if (!as_forced && partition.threads() > 1 && is_crowded())
+      partition = thin_out(workload, partition, private_cache_bytes());
+    if (const int came = launch_directions(layer, first, partition); came < partition.threads()) {
+      threads = came;
+      short_of_threads = true;
+    } else {
+      first += partition.directions;
+    }
+  }
+}
+
+// Its threads share nothing but their barriers.
+template <class T>
+int64_t most_frozen_scratch(const Layer<T>& layer) {
+  const Deal runs = layer.schedule->deal(1);
+  const Team<T> team(layer, layer.directions.front(), 1, 1, runs);
+  const int64_t groups = std::min<int64_t>(layer.threads, std::ssize(layer.directions) * layer.schedule->runs());
+  Carver barriers(nullptr);
+  barriers.take<Barrier>(groups + 1);
+  return 2 * barriers.bytes() + groups * team.by_group.bytes_each + layer.threads * team.by_thread.bytes_each;
+}
+
+template void run_scans(const Layer<float>&);
+template void run_scans(const Layer<double>&);
+template int64_t most_frozen_scratch(const Layer<float>&);
+template int64_t most_frozen_scratch(const Layer<double>&);
+
+}  // namespace torch_rnn::cpu

@@ -1,0 +1,310 @@
+#include "cpu/scan/layout.h"
+
+#include <numeric>
+#include <utility>
+
+#include "common/memo.h"
+#include "cpu/scan/meetings.h"
+
+namespace torch_rnn::cpu {
+namespace {
+
+using step::Home, step::kAfter, step::kBefore, step::kEach, step::Phase, step::Slice, step::When;
+
+template <class T>
+class Planner {
+ public:
+  Planner(const std::shared_ptr<const step::Step>& step, step::Program program)
+      : layout_{step, std::move(program)},
+        values_(layout_.program.values),
+        uses_(values_.size()),
+        buffers_(values_.size()) {}
+
+  // Moving the layout leaves the phases where the tasks point.
+  Layout<T> plan() && {
+    note_uses();
+    share_buffers();
+    place_values();
+    for (const When when : step::kWhens) {
+      std::vector<Task<T>>& tasks = layout_.tasks[when];
+      for (const Phase& phase : layout_.program.phases[when]) tasks.push_back(task_of(phase, when));
+      place_meetings<T>(tasks, when == kEach, layout_, buffers_);
+    }
+    layout_.program.backward ? find_last_products() : fuse_products();
+    estimate_work();
+    return std::move(layout_);
+  }
+
+ private:
+  struct Uses {
+    const Phase* last = nullptr;
+    bool pointwise = false, multiplied = false;
+  };
+
+  void note_uses() {
+    for (const std::vector<Phase>& phases : layout_.program.phases) {
+      for (const Phase& phase : phases) {
+        for_each_slice(phase, [&](Slice slice, bool /*writes*/) {
+          uses_[slice.value].last = &phase;
+          uses_[slice.value].pointwise |=
+              std::holds_alternative<step::Pointwise>(phase) || std::holds_alternative<step::Reduction>(phase);
+        });
+        if (const auto* product = std::get_if<step::Product>(&phase)) uses_[product->operand.value].multiplied = true;
+        if (const auto* pointwise = std::get_if<step::Pointwise>(&phase))
+          widest_pointwise_ = std::max(widest_pointwise_, pointwise->units);
+        layout_.splits_by_rows |= std::holds_alternative<step::Reduction>(phase);
+      }
+    }
+  }
+
+  bool is_whole(Slice slice) const { return slice.parts == values_[slice.value].parts; }
+
+  // A state and its next are the two sides of one buffer. A reduction overwrites an operand that nobody needs any more.
+  void share_buffers() {
+    std::iota(buffers_.begin(), buffers_.end(), 0);
+    layout_.states.resize(layout_.step->states.size());
+    for (int index = 0; index < std::ssize(values_); ++index) {
+      if (values_[index].home == Home::kState) layout_.states[values_[index].index] = index;  // backward's come last
+    }
+    for (int index = 0; index < std::ssize(values_); ++index) {
+      if (values_[index].home == Home::kNextState) buffers_[index] = layout_.states[values_[index].index];
+    }
+    std::vector<bool> is_written(values_.size());
+    for (const std::vector<Phase>& phases : layout_.program.phases) {
+      for (const Phase& phase : phases) {
+        if (const auto* reduction = std::get_if<step::Reduction>(&phase)) {
+          const Slice from = reduction->operand, to = reduction->result;
+          const Home source = values_[from.value].home, target = values_[to.value].home;
+          const bool lasts = source == Home::kChunk ? target == Home::kChunk || target == Home::kLocal
+                                                    : source == Home::kLocal && target == Home::kLocal;
+          if (lasts && is_whole(from) && is_whole(to) && uses_[from.value].last == &phase && !is_written[to.value])
+            buffers_[to.value] = buffers_[from.value];
+        }
+        for_each_slice(phase,
+                       [&](Slice slice, bool writes) { is_written[slice.value] = is_written[slice.value] || writes; });
+      }
+    }
+  }
+
+  int64_t take(Area area, int64_t count) {
+    int64_t& end = layout_.strides[static_cast<int>(area)];
+    return std::exchange(end, end + count);
+  }
+
+  void place_values() {
+    layout_.places.resize(values_.size());
+    layout_.zeros = lines_in<T>(widest_pointwise_) * kLine<T>;
+    take(Area::kVectors, layout_.zeros);
+    for (const bool sums : {false, true}) {
+      if (sums) layout_.first_sum = layout_.stride(Area::kVectors);
+      for (int index = 0; index < std::ssize(values_); ++index) {
+        if (buffers_[index] == index && (values_[index].home == Home::kVectorSum) == sums) place(index);
+      }
+    }
+    for (int index = 0; index < std::ssize(values_); ++index) {
+      Place& place = layout_.places[index] = layout_.places[buffers_[index]];
+      if (values_[index].home == Home::kNextState) std::swap(place.offset[0], place.offset[1]);
+    }
+    for (const Area area : {Area::kStep, Area::kChunk, Area::kBulk}) {
+      int64_t& stride = layout_.strides[static_cast<int>(area)];
+      if (stride > 0) stride = stride_of_lines<T>(stride / kLine<T>);
+    }
+    take(Area::kRecord, step::record_size(*layout_.step, sizeof(T)));
+  }
+
+  void place(int index) {
+    const step::Value& value = values_[index];
+    Place& place = layout_.places[index];
+    place.width = lines_in<T>(value.units) * kLine<T>;
+    const auto put = [&](Area area, bool alternates = false) {
+      place.area = area;
+      place.offset[0] = take(area, value.parts * place.width);
+      place.offset[1] = alternates ? take(area, value.parts * place.width) : place.offset[0];
+    };
+    if (value.home == Home::kVector) layout_.vectors.push_back({value.index, value.parts, value.units});
+    layout_.widest = std::max(layout_.widest, value.units);
+    const auto vector = [&]() -> auto& {
+      return *std::ranges::find(layout_.vectors, value.index, &Layout<T>::Vector::weight);
+    };
+    if (uses_[index].last == nullptr && !(value.home == Home::kState && layout_.states[value.index] == index)) return;
+    switch (value.home) {
+      case Home::kInput:
+      case Home::kOutput:
+      case Home::kNextState: break;
+      case Home::kState: put(Area::kStep, true); break;
+      case Home::kLocal: put(Area::kStep, uses_[index].multiplied); break;
+      case Home::kChunk: put(uses_[index].pointwise ? Area::kChunk : Area::kBulk); break;
+      case Home::kContext:
+        put(Area::kStep);
+        layout_.contexts.push_back(index);
+        break;
+      case Home::kVector:
+      case Home::kVectorSum:
+        put(Area::kVectors);
+        (value.home == Home::kVector ? vector().offset : vector().sum_offset) = place.offset[0];
+        break;
+      case Home::kRecord:
+        place.area = Area::kRecord;
+        place.offset.fill(step::record_offset(*layout_.step, value.index, sizeof(T)));
+        for (int64_t part = 0, first = place.offset[0] / kLine<T>, lines = place.width / kLine<T>; part < value.parts;
+             ++part)
+          layout_.record_parts.push_back({first + part * lines, first + (part + 1) * lines});
+        break;
+    }
+  }
+
+  Operand operand_of(Slice slice, int side, bool adds) const {
+    if (!slice) return {};
+    const Place& place = layout_.places[slice.value];
+    return {place.offset[side] + slice.first * place.width, place.area, true, adds};
+  }
+
+  void note_upcoming(Slice slice, When when, bool whole_rows) {
+    if (!slice || layout_.places[slice.value].area != Area::kTensor) return;
+    const step::Value& value = values_[slice.value];
+    const int steps_ahead = when == kBefore ? -1 : when == kEach ? 1 : 0;
+    const bool is_output = value.home == Home::kOutput;
+    const auto is_same = [&](const auto& other) { return other.is_output == is_output && other.index == value.index; };
+    if (std::ranges::none_of(layout_.upcoming, is_same))
+      layout_.upcoming.push_back({is_output, whole_rows, value.index, steps_ahead, value.units});
+  }
+
+  Task<T> task_of(const Phase& phase, When when) {
+    Task<T> task{&phase, 0, layout_.splits_by_rows};
+    const auto units_of = [this](Slice slice) { return values_[slice.value].units; };
+    if (const auto* product = std::get_if<step::Product>(&phase)) {
+      task.units = units_of(product->result);
+      // Blocks that end within a line cannot be shared by lines.
+      task.by_rows = product->matrix.blocks > 1 && task.units / product->matrix.blocks % kLine<T> != 0;
+      layout_.shares_matrices |= task.by_rows;
+      task.matrix = static_cast<int>(layout_.products.size());
+      layout_.products.emplace_back(product->matrix, when);
+    } else if (const auto* pointwise = std::get_if<step::Pointwise>(&phase)) {
+      task.units = pointwise->units;
+      task.constants.assign(pointwise->constants.begin(), pointwise->constants.end());
+      for (const int side : {0, 1}) {
+        for (const step::Port& port : pointwise->ports) {
+          task.operands[side].push_back(operand_of(port.value, side, false));
+          task.operands[side].push_back(operand_of(port.gradient, side, port.adds));
+        }
+      }
+    } else if (const auto* reduction = std::get_if<step::Reduction>(&phase)) {
+      task.units = units_of(reduction->result);
+    } else if (const auto* copy = std::get_if<step::Copy>(&phase)) {
+      task.units = units_of(copy->to);
+      note_upcoming(copy->from, when, false);
+      note_upcoming(copy->to, when, false);
+    } else if (const auto* sum = std::get_if<step::Sum>(&phase)) {
+      task.units = units_of(sum->gradient);
+      task.by_rows = false;
+      if (!sum->operand) return task;
+      note_upcoming(sum->operand, when, true);
+      task.matrix = static_cast<int>(layout_.sums.size());
+      layout_.sums.push_back(sum->matrix);
+      layout_.widest_summed = std::max(layout_.widest_summed, sum->matrix.depth);
+    }
+    return task;
+  }
+
+  void fuse_products() {
+    std::vector<Task<T>>& tasks = layout_.tasks[kEach];
+    for (size_t first = 0; first < tasks.size(); first += tasks[first].leads + 1) {
+      const auto is_product = [&](size_t index) { return std::holds_alternative<step::Product>(*tasks[index].phase); };
+      const auto follows = [&](size_t index) {
+        return index < tasks.size() && !tasks[index].by_rows && tasks[index].units == tasks[first].units &&
+               (index == first || !tasks[index].meets);
+      };
+      size_t last = first;
+      while (follows(last) && is_product(last)) ++last;
+      if (last == first || !follows(last) || !std::holds_alternative<step::Pointwise>(*tasks[last].phase)) continue;
+      tasks[first].leads = static_cast<int>(last - first);
+      const int parts = std::get<step::Product>(*tasks[first].phase).result.parts;
+      for (const step::Port& port : std::get<step::Pointwise>(*tasks[last].phase).ports) {
+        if (!tasks[first].companion && port.value && layout_.places[port.value.value].area == Area::kChunk &&
+            port.value.first + parts <= values_[port.value.value].parts)
+          tasks[first].companion = port.value;
+      }
+    }
+  }
+
+  void find_last_products() {
+    for (Task<T>& task : layout_.tasks[kEach]) {
+      const auto* product = std::get_if<step::Product>(task.phase);
+      if (product != nullptr && values_[product->result.value].home == Home::kNextState)
+        task.only_for_state = values_[product->result.value].index;
+    }
+  }
+
+  // As if the step had one product of the input and one of the state, of the same width.
+  void estimate_work() {
+    Workload& work = layout_.workload;
+    work.lines = std::max<int64_t>(lines_in<T>(widest_pointwise_), 1);
+    std::array<int64_t, 2> lines{}, sums{};  // outside the steps, and in them
+    for (const When when : step::kWhens) {
+      for (const Phase& phase : layout_.step->phases[when]) {
+        if (const auto* product = std::get_if<step::Product>(&phase)) {
+          const int64_t count = product->matrix.parts * lines_in<T>(product->matrix.units);
+          lines[when == kEach] += count;
+          sums[when == kEach] += count * product->matrix.depth;
+        }
+      }
+    }
+    work.gates = std::max<int64_t>(std::max(lines[0], lines[1]) / work.lines, 1);
+    work.input_depth = sums[0] / (work.gates * work.lines);
+    work.recurrent_depth = sums[1] / (work.gates * work.lines);
+    work.barriers = std::ranges::count_if(layout_.tasks[kEach], &Task<T>::meets);
+    work.backward = layout_.program.backward;
+    work.sums_by_member = work.backward && layout_.splits_by_rows;
+  }
+
+  Layout<T> layout_;
+  const std::vector<step::Value>& values_;
+  std::vector<Uses> uses_;
+  int64_t widest_pointwise_ = 0;
+  std::vector<int> buffers_;  // for each value, the one whose memory it has
+};
+
+// A layout keeps its step alive, so the address stays that step's.
+struct Request {
+  enum Kind : uint8_t { kInfers, kSaves, kBackward };
+
+  const step::Step* step;
+  Kind kind;
+  step::Wanted wanted;
+
+  bool operator==(const Request&) const = default;
+  size_t hash() const { return std::hash<const void*>()(step) + kind; }
+};
+
+template <class T>
+std::shared_ptr<const Layout<T>> layout_for(const std::shared_ptr<const step::Step>& step, const Request& request) {
+  thread_local Memo<Request, Layout<T>> memo;
+  return memo.find(request, [&] {
+    return Planner<T>(step, request.kind == Request::kBackward
+                                ? backward_program(*step, request.wanted)
+                                : forward_program(*step, request.kind == Request::kSaves))
+        .plan();
+  });
+}
+
+}  // namespace
+
+template <class T>
+std::shared_ptr<const Layout<T>> forward_layout(const std::shared_ptr<const step::Step>& step, bool saves) {
+  return layout_for<T>(step, {step.get(), saves ? Request::kSaves : Request::kInfers, {}});
+}
+
+template <class T>
+std::shared_ptr<const Layout<T>> backward_layout(const std::shared_ptr<const step::Step>& step,
+                                                 const step::Wanted& wanted) {
+  return layout_for<T>(step, {step.get(), Request::kBackward, wanted});
+}
+
+template std::shared_ptr<const Layout<float>> forward_layout(const std::shared_ptr<const step::Step>&, bool);
+template std::shared_ptr<const Layout<double>> forward_layout(const std::shared_ptr<const step::Step>&, bool);
+template std::shared_ptr<const Layout<float>> backward_layout(const std::shared_ptr<const step::Step>&,
+                                                              const step::Wanted&);
+template std::shared_ptr<const Layout<double>> backward_layout(const std::shared_ptr<const step::Step>&,
+                                                               const step::Wanted&);
+
+}  // namespace torch_rnn::cpu

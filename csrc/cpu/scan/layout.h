@@ -1,0 +1,82 @@
+// A program as the CPU runs it: where each value lies, how the members of a group share each phase, and where they
+// meet.
+#pragma once
+
+#include <memory>
+
+#include "cpu/kernels.h"
+#include "cpu/partition.h"
+#include "step/program.h"
+
+namespace torch_rnn::cpu {
+
+struct Place {
+  Area area = Area::kTensor;
+  // In a row of the area, on even and on odd steps. Where the two differ, one member may write the next value while
+  // another still reads the last.
+  std::array<int64_t, 2> offset{};
+  int64_t width = 0;  // of a part, padded to lines
+};
+
+// A phase. Members take different units of it, so that each keeps its part of a matrix in its own cache, or else
+// different rows.
+template <class T>
+struct Task {
+  const step::Phase* phase;
+  int64_t units;  // of what it writes
+  bool by_rows = false;
+  bool meets = false;  // members meet before it
+
+  int matrix = -1;          // a product's or a sum's number among its like
+  int leads = 0;            // so many tasks after this product take each block of it while that is in the nearest cache
+  step::Slice companion{};  // what those read along with the product
+  int only_for_state = -1;  // nothing but this next state depends on it
+
+  std::array<std::vector<Operand>, 2> operands{};  // of a pointwise kernel, on even and on odd steps
+  std::vector<T> constants{};
+};
+
+template <class T>
+struct Layout {
+  struct Vector {
+    int weight, parts;
+    int64_t units;
+    int64_t offset = -1, sum_offset = -1;  // in `Area::kVectors`, if the program uses it
+  };
+
+  // A tensor that a scan will soon touch, so many steps ahead of the one that it is at, or a chunk for -1.
+  struct Upcoming {
+    bool is_output, whole_rows;
+    int index, steps_ahead;
+    int64_t units;
+  };
+
+  std::shared_ptr<const step::Step> step;
+  step::Program program;
+  std::vector<Place> places{};  // of each value
+  std::array<std::vector<Task<T>>, step::kWhens.size()> tasks{};
+  std::vector<int> states{}, contexts{};  // their values
+  std::vector<Vector> vectors{};
+  std::vector<Upcoming> upcoming{};
+  std::vector<Range> record_parts{};  // in lines
+  std::vector<std::pair<step::Matrix, step::When>> products{};
+  std::vector<step::Matrix> sums{};
+
+  std::array<int64_t, kAreas> strides{};  // for `kVectors` its size, and for `kRecord` a record's
+  int64_t zeros = 0, first_sum = 0;       // `kVectors` holds so many zeros, the vectors, and then their gradients
+  int64_t widest = 0, widest_summed = 0;  // the most units of any value, and of a sum's operand
+  bool splits_by_rows = false;            // its pointwise work
+  bool shares_matrices = false;           // a member reads lines that others pack
+  Workload workload{};                    // but for what depends on the call
+
+  int64_t stride(Area area) const { return strides[static_cast<int>(area)]; }
+};
+
+// Each thread keeps the last few hundred.
+template <class T>
+std::shared_ptr<const Layout<T>> forward_layout(const std::shared_ptr<const step::Step>& step, bool saves);
+template <class T>
+std::shared_ptr<const Layout<T>> backward_layout(const std::shared_ptr<const step::Step>& step,
+                                                 const step::Wanted& wanted);
+
+}  // namespace torch_rnn::cpu

@@ -1,0 +1,159 @@
+// One thread's share of each kind of phase.
+#pragma once
+
+#include "cpu/scan/walk.h"
+
+namespace torch_rnn::cpu {
+
+template <class T>
+class Phases : protected Walk<T> {
+  using Base = Walk<T>;
+
+ protected:
+  using Base::backward_, Base::direction_, Base::find, Base::kernels_, Base::layout_, Base::own_, Base::team_,
+      Base::value_of;
+  using Base::Base;
+
+  void run(const Task<T>& task, const Tokens& tokens, Range lines) const {
+    const Range rows = this->rows_of(task, tokens);
+    if (length_of(lines) == 0 || (length_of(rows) == 0 && task.by_rows)) return;
+    std::visit([&](const auto& phase) { run(phase, task, tokens, rows, lines); }, *task.phase);
+  }
+
+  bool sums_started_ = false;
+
+ private:
+  void run(const step::Product& product, const Task<T>& task, const Tokens& tokens, Range rows, Range lines) const {
+    const Rows<T> operand = this->rows_in(product.operand, tokens).from(rows.begin);
+    const Rows<T> result = this->rows_in(product.result, tokens).from(rows.begin);
+    if (backward_) {
+      return team_.backward_matrices[task.matrix].multiply(kernels_, own_.panel, operand, length_of(rows), lines,
+                                                           result, product.adds, &this->lookahead_);
+    }
+    team_.forward_matrices[task.matrix].multiply(kernels_, own_.panel, operand, length_of(rows), lines, result,
+                                                 find(product.bias, tokens)[0], &this->lookahead_,
+                                                 task.companion ? this->rows_in(task.companion, tokens) : result);
+  }
+
+  void run(const step::Pointwise& pointwise, const Task<T>& task, const Tokens& tokens, Range rows, Range lines) const {
+    const PointwiseJob<T> job{task.operands[this->side_of(tokens)].data(),
+                              task.constants.data(),
+                              own_.vectors,
+                              this->rows_in(Area::kStep, tokens),
+                              this->rows_in(Area::kChunk, tokens),
+                              own_.records != nullptr ? own_.records + tokens.first : nullptr};
+    kernels_.compiled[pointwise.kernel][pointwise.backward](job, rows, Base::padded_units(lines));
+  }
+
+  void run(const step::Reduction& reduction, const Task<T>& task, const Tokens& tokens, Range rows, Range lines) const {
+    const PartRows<T> from = find(reduction.operand, tokens), to = find(reduction.result, tokens);
+    const PartRows<T> normal = find(reduction.normal, tokens), scale = find(reduction.scale, tokens);
+    Norm<T> norm{};
+    norm.segments = reduction.operand.parts;
+    norm.count = task.units;
+    norm.width = lines.end * kLine<T>;
+    norm.epsilon = reduction.epsilon;
+    norm.gain = find(reduction.gain, tokens)[0];
+    norm.shift = find(reduction.shift, tokens)[0];
+    norm.gain_grad = find(reduction.gain_sum, tokens)[0];
+    norm.shift_grad = find(reduction.shift_sum, tokens)[0];
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      norm.from = from[row];
+      norm.to = to[row];
+      norm.normal = normal[row];
+      norm.scale = scale[row];
+      (reduction.backward ? kernels_.normalize_backward : kernels_.normalize)(norm);
+    }
+  }
+
+  void run(const step::Copy& copy, const Task<T>& task, const Tokens& tokens, Range rows, Range lines) const {
+    const Range units = values_in<T>(lines, task.units);
+    const bool loads = copy.from && value_of(copy.from).home == step::Home::kInput;
+    const StoredRows<const T> input = loads ? direction_.inputs[value_of(copy.from).index] : StoredRows<const T>{};
+    const Token* const places = own_.tokens + tokens.first;
+    if (value_of(copy.to).home == step::Home::kOutput) {
+      const StoredRows<T> output = direction_.outputs[value_of(copy.to).index];
+      if (!copy.from) std::fill(own_.row + units.begin, own_.row + units.end, T{0});
+      const PartRows<T> from = copy.from ? find(copy.from, tokens) : PartRows<T>{{own_.row, 0}, nullptr, 0};
+      for (int64_t row = rows.begin; row < rows.end && output; ++row)
+        kernels_.write_row(output.at(places[row], units.begin), from[row] + units.begin, output.format,
+                           length_of(units));
+      return;
+    }
+    for (int part = 0; part < copy.to.parts; ++part) {
+      const PartRows<T> from = loads ? PartRows<T>{} : find(copy.from[part], tokens), to = find(copy.to[part], tokens);
+      const bool is_zero = loads ? !input : !copy.from;
+      for (int64_t row = rows.begin; row < rows.end && !(is_zero && copy.adds); ++row) {
+        T* const target = to[row] + units.begin;
+        if (copy.adds) {
+          const T* source = loads ? this->values_of(input, places[row], units) : from[row];
+          kernels_.add(target, target, source + units.begin, length_of(units));
+        } else if (is_zero) {
+          std::fill_n(target, length_of(lines) * kLine<T>, T{0});
+        } else if (loads) {
+          this->read(to[row], input, places[row], units);
+        } else {
+          kernels_.pack_row(target, kLine<T>, from[row] + units.begin, Format::kNative, length_of(lines) * kLine<T>);
+        }
+      }
+    }
+  }
+
+  void run(const step::Sum& sum, const Task<T>& task, const Tokens& tokens, Range /*rows*/, Range lines) const {
+    const Rows<T> gradient = this->rows_in(sum.gradient, tokens);
+    const int64_t width = layout_.places[sum.gradient.value].width;
+    if (!sum.operand) return add_rows(gradient, sum.gradient.parts, width, tokens.rows, lines, find(sum.to, tokens)[0]);
+    const step::Matrix& matrix = sum.matrix;
+    const int64_t block_units = matrix.units / matrix.blocks;
+    for (int64_t block = 0; block < matrix.blocks && matrix.depth > 0; ++block) {
+      const Range mine =
+          overlap_of(values_in<T>(lines, matrix.units), {block * block_units, (block + 1) * block_units});
+      if (length_of(mine) == 0) continue;
+      gather(sum.operand, tokens, {block * matrix.depth, (block + 1) * matrix.depth});
+      add_outer_products(task.matrix, gradient, width, mine, tokens.rows);
+    }
+  }
+
+  // A row of ones times the rows.
+  void add_rows(Rows<T> rows, int parts, int64_t width, int64_t count, Range lines, T* to) const {
+    const T one = 1;
+    for (int64_t column = lines.begin * kLine<T>; column < parts * width; column += width) {
+      kernels_.multiply({1, length_of(lines) * kLine<T>, count, &one, 0, 0, rows.data + column, kLine<T>, rows.stride,
+                         to + column, 0, to + column, 0});
+    }
+  }
+
+  // Packs these columns of each token's row as the right-hand side of a product.
+  void gather(step::Slice operand, const Tokens& tokens, Range columns) const {
+    const bool is_input = value_of(operand).home == step::Home::kInput;
+    const StoredRows<const T> input = is_input ? direction_.inputs[value_of(operand).index] : StoredRows<const T>{};
+    const PartRows<T> rows = is_input ? PartRows<T>{} : find(operand, tokens);
+    for (int64_t row = 0; row < tokens.rows; ++row) {
+      const T* values = is_input ? this->values_of(input, own_.tokens[row], {0, columns.end}) : rows[row];
+      kernels_.pack_row(own_.gathered + row * kLine<T>, stride_of_lines<T>(tokens.rows), values + columns.begin,
+                        Format::kNative, length_of(columns));
+    }
+  }
+
+  // Adds gradientᵀ · gathered to the rows of these units of each part of a matrix's gradient.
+  void add_outer_products(int index, Rows<T> gradient, int64_t width, Range units, int64_t tokens) const {
+    const step::Matrix& matrix = layout_.sums[index];
+    const StoredValues<T> result = team_.gradient_of(matrix);
+    const int64_t together = length_of(units) == width ? matrix.parts : 1, count = together * length_of(units);
+    const bool rounds = team_.rounds_at_once(matrix);
+    const int64_t most_rows = rounds ? Team<T>::kUnroundedRows : count;
+    for (int64_t part = 0; part < matrix.parts; part += together) {
+      for (int64_t done = 0; done < count; done += most_rows) {
+        const int64_t rows = std::min(most_rows, count - done), unit = units.begin + done;
+        const int64_t offset = (part * matrix.units + unit) * matrix.depth;
+        T* sum = rounds ? own_.unrounded : team_.sum_of(index, this->group_) + offset;
+        kernels_.multiply({rows, matrix.depth, tokens, gradient.data + part * width + unit, 1, gradient.stride,
+                           own_.gathered, stride_of_lines<T>(tokens), kLine<T>, sum, matrix.depth,
+                           sums_started_ ? sum : nullptr, matrix.depth});
+        if (rounds) kernels_.write_row(result.at(offset), sum, result.format, rows * matrix.depth);
+      }
+    }
+  }
+};
+
+}  // namespace torch_rnn::cpu
