@@ -8,13 +8,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from build_support import architectures, libraries
-from build_support.compiler import Object, compile_all, compiler, link
+from build_support import architectures, libraries, ninja
+from build_support.compiler import compiler
+from build_support.ninja import Binary, Object
 from build_support.torch_location import Torch
 
 LIBRARY_NAME = "libtorch_rnn_cuda.so"
 KERNELS = [Path(f"csrc/cuda/kernels/{name}.cu") for name in ("persistent", "launchers")]
-PLATFORM = Path("csrc/cuda/platform")
 EMULATOR = Path("tests/emulator")
 EMULATOR_FLAGS = [*libraries.FLAGS, "-O1", f"-I{EMULATOR}", "-x", "c++"]
 CUTLASS = "nvidia-cutlass==4.2.0.0"
@@ -58,7 +58,7 @@ def _obstacle(nvcc: Path | None, torch: Torch) -> str | None:
 
 def runtime_object(directory: Path, torch: Torch, nvcc: Path) -> Object:
     return libraries.torch_object(
-        PLATFORM / "runtime.cpp", directory, torch, "-isystem", str(nvcc.parents[1] / "include")
+        libraries.CUDA_PLATFORM / "runtime.cpp", directory, torch, "-isystem", str(nvcc.parents[1] / "include")
     )
 
 
@@ -75,18 +75,18 @@ def plan_gpu_build(directory: Path, torch: Torch) -> GpuBuild:
     targets, notes = architectures.choose(listed or architectures.DEFAULT, known)
     if not targets:
         return GpuBuild([], notes)
-    flags = ["-std=c++20", "-O3", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Icsrc", f"-I{PLATFORM}"]
-    flags += [*host_compiler_flags(), *targets]
+    flags = ["-std=c++20", "-O3", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    flags += ["-Icsrc", f"-I{libraries.CUDA_PLATFORM}", *host_compiler_flags(), *targets]
     flags += ["-Xptxas=-v", "--keep", f"--keep-dir={directory}"]  # the report and the code, for `make cuda` to check
     kernels = [Object(source, directory / f"{source.stem}.o", flags, nvcc, keeps_log=True) for source in KERNELS]
     return GpuBuild([*kernels, runtime_object(directory, torch, nvcc)], notes)
 
 
-def link_for_gpus(library: Path, objects: list[Object], torch: Torch) -> None:
+def gpu_library(library: Path, objects: list[Object], torch: Torch) -> Binary:
     toolkit = Path(objects[0].tool or "").parents[1]
     folders = [f"-L{folder}" for folder in (torch.root / "lib", toolkit / "lib64", toolkit / "lib")]
     of_cuda = [f"-l:lib{name}.so.{torch.cuda_major}" for name in ("cublas", "cudart")]  # PyPI's have no shorter names
-    link(library, objects, [*folders, "-ltorch_cuda", "-lc10_cuda", "-lc10", *of_cuda])
+    return Binary(library, objects, [*folders, "-ltorch_cuda", "-lc10_cuda", "-lc10", *of_cuda])
 
 
 def install_nvcc_if_missing(torch: Torch) -> None:
@@ -114,7 +114,9 @@ def emulator_objects(directory: Path, *flags: str) -> list[Object]:
 
 def build_emulator(directory: Path) -> None:
     plain, checked = emulator_objects(directory / "plain")[:-1], emulator_objects(directory / "sanitized", *SANITIZERS)
-    compile_all([*checked, *plain])
-    link(directory / "plain" / LIBRARY_NAME, plain, [])
-    link(directory / "sanitized" / LIBRARY_NAME, checked[:-1], SANITIZERS)
-    link(directory / "faulty_kernels", checked[-3:], SANITIZERS, shared=False)
+    ninja.build(
+        directory / "build.ninja",
+        Binary(directory / "sanitized" / LIBRARY_NAME, checked[:-1], SANITIZERS),
+        Binary(directory / "plain" / LIBRARY_NAME, plain),
+        Binary(directory / "faulty_kernels", checked[-3:], SANITIZERS, is_shared=False),
+    )

@@ -4,15 +4,20 @@ import os
 import platform
 import shlex
 import sysconfig
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from build_support.compiler import Object
+from build_support.compiler import is_gcc
+from build_support.ninja import Object, PrecompiledHeader
 from build_support.torch_location import Torch
 
 # Relative, so that ccache serves every checkout.
 SOURCES = Path("csrc")
 PUBLIC_HEADERS = Path("torch_rnn/include")
+CPU_KERNELS = SOURCES / "cpu/kernels"
+CUDA_PLATFORM = SOURCES / "cuda/platform"
+BINDINGS = SOURCES / "python"
+FOLDERS_WITH_OPERATORS = ("ops", "plan", "python")
 
 FLAGS = [
     "-std=c++20",
@@ -62,32 +67,49 @@ def _user_flags() -> list[str]:
     return shlex.split(os.environ.get("CXXFLAGS", ""))
 
 
-def kernel_objects(directory: Path, machine: str) -> list[Object]:
-    source = SOURCES / "cpu/kernels/table.cpp"
+def instruction_sets(machine: str) -> list[InstructionSet]:
+    return [PORTABLE, *INSTRUCTION_SETS.get(machine, [])]
+
+
+def kernel_objects(directory: Path, instruction_set: InstructionSet) -> list[Object]:
+    flags = [*FLAGS, *instruction_set.compiler_flags(), *_user_flags()]
     return [
-        Object(source, directory / f"kernels_{each.name}.o", [*FLAGS, *each.compiler_flags(), *_user_flags()])
-        for each in [PORTABLE, *INSTRUCTION_SETS.get(machine, [])]
+        Object(source, directory / instruction_set.name / source.with_suffix(".o"), flags, cost=2)
+        for source in sorted(CPU_KERNELS.rglob("*.cpp"))
     ]
 
 
-def torch_object(source: Path, directory: Path, torch: Torch, *flags: str) -> Object:
+def _torch_flags(torch: Torch, *flags: str) -> list[str]:
     # The version is there to rebuild everything when torch changes in place.
     with_torch = ["-isystem", str(torch.headers), f"-DTORCH_RNN_TORCH=({torch.version})"]
-    path = directory / f"{source.parent.name}_{source.stem}.o"
-    return Object(source, path, [*FLAGS, "-O2", *with_torch, "-DAT_PER_OPERATOR_HEADERS", *flags, *_user_flags()])
+    return [*FLAGS, "-O2", *with_torch, "-DAT_PER_OPERATOR_HEADERS", *flags, *_user_flags()]
+
+
+def torch_object(source: Path, directory: Path, torch: Torch, *flags: str) -> Object:
+    return Object(source, directory / source.with_suffix(".o"), _torch_flags(torch, *flags))
+
+
+def _host_object(source: Path, directory: Path, torch: Torch, *flags: str) -> Object:
+    """With GCC it starts from a precompiled header, since parsing ATen's takes longer than most sources do."""
+    has_operators = source.relative_to(SOURCES).parts[0] in FOLDERS_WITH_OPERATORS
+    name = Path("precompiled", "operators.h" if has_operators else "tensors.h")
+    header = PrecompiledHeader(name, SOURCES, directory, tuple(_torch_flags(torch, "-fopenmp")))
+    plain = torch_object(source, directory, torch, "-fopenmp", *flags)
+    return replace(plain, header=header if is_gcc() else None, cost=int(has_operators))
 
 
 def library_objects(directory: Path, torch: Torch) -> list[Object]:
     """The kernels come last, so that the linker never prefers their copy of an inline function."""
-    sources = [
-        path
-        for folder in ("ops", "plan", "composite", "common", "cuda", "cpu")
-        for path in sorted(SOURCES.glob(f"{folder}/*.cpp"))
+    objects = [
+        _host_object(source, directory, torch)
+        for source in sorted(SOURCES.rglob("*.cpp"))
+        if {CPU_KERNELS, CUDA_PLATFORM, BINDINGS}.isdisjoint(source.parents)
     ]
-    objects = [torch_object(source, directory, torch, "-fopenmp") for source in sources]
-    return objects + kernel_objects(directory, platform.machine())
+    for each in instruction_sets(platform.machine()):
+        objects += kernel_objects(directory, each)
+    return objects
 
 
 def module_objects(directory: Path, torch: Torch) -> list[Object]:
     python = ["-isystem", sysconfig.get_paths()["include"]]
-    return [torch_object(source, directory, torch, *python) for source in sorted(SOURCES.glob("python/*.cpp"))]
+    return [_host_object(source, directory, torch, *python) for source in sorted(BINDINGS.rglob("*.cpp"))]

@@ -14,12 +14,15 @@ import sysconfig
 from dataclasses import replace
 from pathlib import Path
 
-from build_support import cuda, libraries
-from build_support.compiler import Object, compile_all, link, require_compiler
+from build_support import cuda, libraries, ninja
+from build_support.compiler import require_compiler
+from build_support.ninja import Binary, Object
 from build_support.torch_location import TORCH_REQUIREMENT, Torch, find_torch
 
 LIBRARY_NAME = "libtorch_rnn.so"
 RECORD_NAME = "_build.json"
+OBJECTS = Path("build/objects")
+SANITIZED_FOLDERS = ("cpu", "permute", "plan", "step")
 
 
 def _source_digest() -> str:
@@ -51,8 +54,9 @@ def build_sanitized(directory: Path = Path("build/sanitized")) -> None:
     )
 
     def sanitized(each: Object) -> Object:
-        is_kernel = each.path.stem.startswith("kernels_")
-        if each.source.parts[1] not in ("cpu", "plan") or (is_kernel and each.path.stem != f"kernels_{in_use.strip()}"):
+        is_kernel = each.source.is_relative_to(libraries.CPU_KERNELS)
+        is_idle = is_kernel and not each.path.is_relative_to(OBJECTS / in_use.strip())
+        if is_idle or each.source.parts[1] not in SANITIZED_FOLDERS:
             return each
         # These would keep every vector of the unrolled kernels in memory, and take the compiler many minutes.
         spared = [
@@ -60,13 +64,13 @@ def build_sanitized(directory: Path = Path("build/sanitized")) -> None:
             "-fno-sanitize=pointer-overflow,null,alignment,object-size,vptr",
         ]
         flags = [*each.flags, "-O1", *cuda.SANITIZERS, *spared * is_kernel]
-        return replace(each, path=directory / each.path.name, flags=flags)
+        return replace(each, path=directory / each.path.relative_to(OBJECTS), flags=flags, header=None)
 
-    objects = [sanitized(each) for each in libraries.library_objects(Path("build/objects"), torch)]
-    compile_all(objects[::-1])
+    objects = [sanitized(each) for each in libraries.library_objects(OBJECTS, torch)]
     package = directory / "torch_rnn"
     shutil.copytree("torch_rnn", package, dirs_exist_ok=True, ignore=shutil.ignore_patterns(LIBRARY_NAME))
-    link(package / LIBRARY_NAME, objects, [f"-Wl,-soname,{LIBRARY_NAME}", *_torch_flags(torch), *cuda.SANITIZERS])
+    flags = [f"-Wl,-soname,{LIBRARY_NAME}", *_torch_flags(torch), *cuda.SANITIZERS]
+    ninja.build(directory / "build.ninja", Binary(package / LIBRARY_NAME, objects, flags))
 
 
 def _build_for_gpus(library: Path, directory: Path, torch: Torch) -> tuple[bool, list[str]]:
@@ -75,23 +79,29 @@ def _build_for_gpus(library: Path, directory: Path, torch: Torch) -> tuple[bool,
     try:
         plan = cuda.plan_gpu_build(directory, torch)
         if plan.objects:
-            compile_all(plan.objects)
-            cuda.link_for_gpus(library, plan.objects, torch)
+            ninja.build(directory / "cuda.ninja", cuda.gpu_library(library, plan.objects, torch))
     except (SystemExit, OSError, subprocess.CalledProcessError) as failure:
         return False, [str(failure)]
     return bool(plan.objects), plan.notes
 
 
-def build(package: Path, directory: Path = Path("build/objects")) -> None:
+def build(package: Path, directory: Path = OBJECTS) -> None:
     """Puts the Python module, the libraries and the record of this build into the folder `package`."""
     require_compiler()
     torch = require_torch()
-    for_library, for_module = libraries.library_objects(directory, torch), libraries.module_objects(directory, torch)
-    compile_all(for_library + for_module)
     with_torch = _torch_flags(torch)
-    link(package / LIBRARY_NAME, for_library, [f"-Wl,-soname,{LIBRARY_NAME}", *with_torch])
-    module = package / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
-    link(module, for_module, [f"-L{package}", "-ltorch_rnn", "-Wl,-rpath,$ORIGIN", *with_torch, "-ltorch_python"])
+    library = Binary(
+        package / LIBRARY_NAME,
+        libraries.library_objects(directory, torch),
+        [f"-Wl,-soname,{LIBRARY_NAME}", *with_torch],
+    )
+    module = Binary(
+        package / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}",
+        libraries.module_objects(directory, torch),
+        [f"-L{package}", "-ltorch_rnn", "-Wl,-rpath,$ORIGIN", *with_torch, "-ltorch_python"],
+        needs=[library.path],
+    )
+    ninja.build(directory / "build.ninja", module, library)
     record = {"torch": torch.version, "sources": _source_digest()}
     (package / RECORD_NAME).write_text(json.dumps(record))
 

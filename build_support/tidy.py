@@ -1,13 +1,13 @@
-"""Runs clang-tidy on every translation unit, with the flags that build it."""
+"""Runs clang-tidy on every translation unit, with the flags that build it and no precompiled header."""
 
-import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from build_support import cuda, libraries
-from build_support.compiler import Object, compiler, job_count
+from build_support.compiler import compiler, job_count
+from build_support.ninja import Object
 from build_support.package import require_torch
 
 
@@ -20,16 +20,14 @@ def _openmp_header() -> list[str]:
 def _check(unit: Object) -> bool:
     command = ["clang-tidy", "--quiet", str(unit.source), "--", *unit.flags, *_openmp_header()]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    print(
-        f"clang-tidy {unit.path.stem}\n{result.stdout}{result.stderr if result.returncode else ''}", end="", flush=True
-    )
+    print(f"clang-tidy {unit.path}\n{result.stdout}{result.stderr if result.returncode else ''}", end="", flush=True)
     return result.returncode == 0
 
 
 def main() -> None:
     torch = require_torch()
     directory = Path("build")
-    kernels = libraries.kernel_objects(directory, platform.machine())
+    kernels = libraries.kernel_objects(directory, libraries.PORTABLE)
     units = [*libraries.library_objects(directory, torch), *libraries.module_objects(directory, torch)]
     units += [
         libraries.torch_object(source, directory, torch, *kernels[0].flags)

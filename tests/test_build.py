@@ -10,7 +10,7 @@ import torch
 from support import ROOT, run_python
 
 import torch_rnn
-from build_support import architectures, cuda, package
+from build_support import architectures, cuda, libraries, ninja, package
 from build_support.torch_location import Torch
 
 
@@ -57,6 +57,51 @@ def test_the_operator_library_needs_no_python():
 def test_kernels_built_for_another_cuda_fail_the_import(installed_copy):
     (installed_copy / "_build.json").write_text(json.dumps({"torch": torch.__version__, "sources": "", "cuda": "9"}))
     assert "pip install --force-reinstall" in import_error(installed_copy)
+
+
+@pytest.fixture
+def small_project(tmp_path, monkeypatch):
+    """Builds a program that exits with a header's VALUE, and returns that. Its path has what Ninja must escape."""
+    monkeypatch.chdir(tmp_path)
+    Path("value.h").write_text("#define VALUE 1\n")
+    Path("main.cpp").write_text('#include "value.h"\nint main() { return VALUE + EXTRA; }\n')
+
+    def build(extra=0, **settings):
+        program = Path("an odd: $folder/program")
+        main = ninja.Object(Path("main.cpp"), Path("build/main.o"), [f"-DEXTRA=({extra})"], **settings)
+        ninja.build(Path("build/build.ninja"), ninja.Binary(program, [main], is_shared=False))
+        return subprocess.run([program], check=False).returncode
+
+    return build
+
+
+def test_the_build_counts_its_steps_and_repeats_them_only_for_a_new_header_or_flag(small_project, capsys):
+    assert small_project() == 1
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["[1/2]", "[2/2]"]
+    assert small_project() == 1
+    assert capsys.readouterr() == ("", "")
+    Path("value.h").write_text("#define VALUE 2\n")
+    assert small_project() == 2
+    assert small_project(extra=5) == 7
+
+
+@pytest.mark.parametrize("keeps_log", [False, True])
+def test_a_failed_build_exits_with_the_compilers_message(small_project, keeps_log):
+    Path("value.h").write_text("#error no value today\n")
+    with pytest.raises(SystemExit, match="no value today"):
+        small_project(keeps_log=keeps_log)
+
+
+def test_sources_are_found_in_any_folder_and_kernels_are_linked_last(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    host, kernels = ["cpu/scan/a.cpp", "new/a.cpp"], ["cpu/kernels/a.cpp", "cpu/kernels/b.cpp"]
+    for name in [*host, *kernels, "python/a.cpp", "cuda/platform/a.cpp"]:
+        Path("csrc", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("csrc", name).touch()
+    objects = libraries.library_objects(Path("build"), Torch(Path(), "2.16", None))
+    assert [each.source for each in objects] == [Path("csrc", name) for name in host + 2 * kernels]
+    assert len({each.path for each in objects}) == len(objects)
 
 
 NVCC_13 = "sm_75\nsm_80\nsm_86\nsm_90\nsm_100\nsm_120\n"

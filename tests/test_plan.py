@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import pickle
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,7 +32,7 @@ from torch.nn import utils
 from torch.nn.utils import parametrize, prune
 
 import torch_rnn
-from build_support.compiler import Object, link
+from build_support.compiler import compiler
 from torch_rnn import Plan, haste
 
 
@@ -381,8 +382,7 @@ for layer, rows, dtype in [
 
 
 def test_a_streams_call_with_out_never_reaches_malloc(tmp_path):
-    counter = Object(ROOT / "tests/slow/count_allocations.cpp", tmp_path / "counter.o", ["-std=c++20", "-fPIC"])
-    counter.compile()
-    link(tmp_path / "counter.so", [counter], [])
+    source = ROOT / "tests/slow/count_allocations.cpp"
+    subprocess.run([*compiler(), "-std=c++20", "-fPIC", "-shared", source, "-o", tmp_path / "counter.so"], check=True)
     result = run_python("-c", COUNT_ALLOCATIONS, LD_PRELOAD=str(tmp_path / "counter.so"), OMP_NUM_THREADS="2")
     assert result.stdout.splitlines() == ["0 0 0 True"] * 3, result.stderr

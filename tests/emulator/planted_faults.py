@@ -8,8 +8,7 @@ from pathlib import Path
 import emulated
 
 import torch_rnn
-from build_support import cuda
-from build_support.compiler import compile_all, link
+from build_support import cuda, ninja
 
 DIRECTORY = Path("build/emulator/faulty")
 
@@ -60,8 +59,7 @@ def library():
         for each in cuda.emulator_objects(DIRECTORY)[: len(cuda.KERNELS)]
     ]
     hardware = cuda.emulator_objects(Path("build/emulator/plain"))[len(cuda.KERNELS) : -1]
-    compile_all([*objects, *hardware])
-    link(DIRECTORY / cuda.LIBRARY_NAME, [*hardware, *objects], [])
+    ninja.build(DIRECTORY / "build.ninja", ninja.Binary(DIRECTORY / cuda.LIBRARY_NAME, [*hardware, *objects]))
     return str((DIRECTORY / cuda.LIBRARY_NAME).resolve())
 
 

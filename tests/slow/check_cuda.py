@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from build_support import cuda
-from build_support.compiler import compile_all, link
+from build_support import cuda, ninja
 from build_support.package import require_torch
 
 OBJECTS = Path("build/objects")
@@ -45,7 +44,6 @@ def test_every_kernel_with_a_product_uses_the_tensor_cores(architecture):
 def test_the_emulators_mma_and_ldmatrix_have_cutes_layouts():
     directory = Path("build/emulator/plain")
     objects = [cuda.cute_program(directory, cuda.find_nvcc(require_torch())), *cuda.emulator_objects(directory)[-3:-1]]
-    compile_all(objects)
-    link(directory / "cute_layouts", objects, [], shared=False)
+    ninja.build(directory / "cute_layouts.ninja", ninja.Binary(directory / "cute_layouts", objects, is_shared=False))
     compared, wrong = map(int, subprocess.check_output([directory / "cute_layouts"]).split())
     assert (compared, wrong) == (3 * 128 + 128 + 256, 0)
