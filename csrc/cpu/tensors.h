@@ -8,14 +8,16 @@
 #include "common/rules.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/layer.h"
-#include "cpu/strided_copy.h"
+#include "cpu/scratch.h"
+#include "permute/cpu.h"
 
 namespace torch_rnn::cpu {
 
 inline Tensor contiguous(const Tensor& tensor) {
   if (!tensor.defined() || tensor.is_contiguous()) return tensor;
   Tensor copy = at::empty(tensor.sizes(), tensor.options());
-  copy_strided(tensor, copy);
+  prefer_huge_pages(copy.mutable_data_ptr(), static_cast<int64_t>(copy.nbytes()));
+  copying::copy_on_cpu(tensor, copy);
   return copy;
 }
 

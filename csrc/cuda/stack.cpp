@@ -7,7 +7,7 @@
 
 #include "common/sequences.h"
 #include "cuda/pass.h"
-#include "cuda/strided_copy.h"
+#include "permute/cuda.h"
 
 namespace torch_rnn::cuda {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 Tensor contiguous(const Tensor& tensor) {
   if (!tensor.defined() || tensor.is_contiguous()) return tensor;
   Tensor copy = at::empty(tensor.sizes(), tensor.options());
-  copy_strided(tensor, copy);
+  copying::copy_on_gpu(tensor, copy);
   return copy;
 }
 

@@ -8,13 +8,14 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cpu/strided_copy.h"
+#include "cpu/scratch.h"
 #include "cuda/cudnn.h"
 #include "cuda/library.h"
-#include "cuda/strided_copy.h"
 #include "ops/arguments.h"
 #include "ops/backend.h"
 #include "ops/checks.h"
+#include "permute/cpu.h"
+#include "permute/cuda.h"
 
 namespace torch_rnn {
 namespace {
@@ -40,10 +41,12 @@ Tensor call_tiled(const Tensor& x, at::IntArrayRef order) {
 Tensor permute_tiled(const Tensor& x, at::IntArrayRef dims) {
   const Tensor view = x.permute(checked_order(x, dims));
   Tensor copy = at::empty_symint(view.sym_sizes(), x.options());
+  if (x.is_meta()) return copy;
   if (!cuda::is_on_gpu(x)) {
-    if (!x.is_meta()) cpu::copy_strided(view, copy);
+    cpu::prefer_huge_pages(copy.mutable_data_ptr(), static_cast<int64_t>(copy.nbytes()));
+    copying::copy_on_cpu(view, copy);
   } else if (cuda::has_kernels_for(x)) {
-    cuda::copy_strided(view, copy);
+    copying::copy_on_gpu(view, copy);
   } else {
     copy.copy_(view);
   }

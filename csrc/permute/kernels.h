@@ -4,12 +4,12 @@
 #include <cstring>
 #include <utility>
 
-#include "cpu/copy_tiling.h"
-#include "cpu/kernels.h"
+#include "permute/tiling.h"
 
-namespace torch_rnn::cpu::copying {
+namespace torch_rnn::copying {
 
 constexpr int64_t kVectorBytes = 16;
+constexpr int64_t kCacheLineBytes = 64;
 
 struct Tile {
   const char* from;
@@ -61,8 +61,8 @@ class Shuffles {
     const int64_t* source_to = tiling.source.to.data();
     const int64_t row_bytes = targets * kBytes, ahead = tile.next_from - tile.from;
     // Long rows pass through a buffer. At strides that are powers of two, they would evict each other half written.
-    alignas(kLineBytes) char staged[kTileBytes];
-    const bool stages = row_bytes > kLineBytes && sources > 8;
+    alignas(kCacheLineBytes) char staged[kTileBytes];
+    const bool stages = row_bytes > kCacheLineBytes && sources > 8;
     int64_t fetched_row = 0, fetched_byte = 0;
     for (int64_t t = 0; t < targets; t += kLanes) {
       const char* lines[kLanes];
@@ -72,12 +72,12 @@ class Shuffles {
       for (int64_t s = 0; s < sources; s += kLanes) {
         const int64_t offset = source_from[s];
         // No hardware prefetcher follows so many short runs, so fetch the next tile's source and this one's target.
-        if (s * kBytes % kLineBytes == 0) {
+        if (s * kBytes % kCacheLineBytes == 0) {
           for (int row = 0; row < kLanes; ++row) {
             __builtin_prefetch(lines[row] + offset + ahead, 0, 2);
             if (fetched_row == sources) continue;
             __builtin_prefetch(tile.to + source_to[fetched_row] + fetched_byte, 1, 2);
-            fetched_byte += kLineBytes;
+            fetched_byte += kCacheLineBytes;
             if (fetched_byte >= row_bytes) {
               fetched_byte = 0;
               ++fetched_row;
@@ -123,7 +123,7 @@ class Shuffles {
  private:
   // Half of a zip of a and b, or of its inverse.
   template <bool kInverse, int kHalf, int... kLane>
-  TORCH_RNN_INLINE static Vector zip(Vector a, Vector b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  [[gnu::always_inline]] static Vector zip(Vector a, Vector b, std::integer_sequence<int, kLane...> /*lanes*/) {
     constexpr auto kPick = [](int lane) {
       return kInverse ? 2 * lane + kHalf : (kHalf * kLanes + lane) / 2 + lane % 2 * kLanes;
     };
@@ -137,7 +137,7 @@ class Shuffles {
   // Transposes the vectors' elements, seen as a matrix of `rows` rows, or undoes that. A perfect shuffle doubles each
   // element's place, modulo the last place, and a transposition multiplies it by `rows`, a power of two.
   template <bool kInverse, int kCount>
-  TORCH_RNN_INLINE static void riffle(Vector (&vectors)[kCount], int rows) {
+  [[gnu::always_inline]] static void riffle(Vector (&vectors)[kCount], int rows) {
     constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
 #pragma GCC unroll 5
     for (int round = 1; round < rows; round *= 2) {
@@ -155,4 +155,4 @@ class Shuffles {
   }
 };
 
-}  // namespace torch_rnn::cpu::copying
+}  // namespace torch_rnn::copying

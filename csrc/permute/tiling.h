@@ -11,7 +11,7 @@
 #include <algorithm>
 #include <vector>
 
-namespace torch_rnn::cpu::copying {
+namespace torch_rnn::copying {
 
 constexpr int64_t kSideBytes = 256;
 constexpr int64_t kTileBytes = 16 << 10;
@@ -125,4 +125,4 @@ class Tiling {
   }
 };
 
-}  // namespace torch_rnn::cpu::copying
+}  // namespace torch_rnn::copying

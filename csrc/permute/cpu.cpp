@@ -1,12 +1,10 @@
-#include "cpu/strided_copy.h"
+#include "permute/cpu.h"
 
 #include <ATen/Parallel.h>
 
-#include "cpu/copy_kernels.h"
-#include "cpu/scratch.h"
+#include "permute/kernels.h"
 
-namespace torch_rnn::cpu {
-namespace copying {
+namespace torch_rnn::copying {
 namespace {
 
 constexpr int64_t kBytesPerThread = 64 << 10;  // less is not worth waking one
@@ -119,13 +117,10 @@ void copy(const Layout& layout, const char* from, char* to) {
 }
 
 }  // namespace
-}  // namespace copying
 
-void copy_strided(const at::TensorBase& from, const at::TensorBase& to) {
+void copy_on_cpu(const at::TensorBase& from, const at::TensorBase& to) {
   if (from.numel() == 0) return;
-  prefer_huge_pages(to.mutable_data_ptr(), static_cast<int64_t>(to.nbytes()));
-  copying::copy(copying::Layout(from), static_cast<const char*>(from.const_data_ptr()),
-                static_cast<char*>(to.mutable_data_ptr()));
+  copy(Layout(from), static_cast<const char*>(from.const_data_ptr()), static_cast<char*>(to.mutable_data_ptr()));
 }
 
-}  // namespace torch_rnn::cpu
+}  // namespace torch_rnn::copying

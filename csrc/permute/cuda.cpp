@@ -1,15 +1,16 @@
-#include "cuda/strided_copy.h"
+#include "permute/cuda.h"
 
 #include <c10/core/DeviceGuard.h>
 
 #include "cuda/library.h"
 
-namespace torch_rnn::cuda {
+namespace torch_rnn::copying {
 
-void copy_strided(const at::Tensor& from, const at::Tensor& to) {
+void copy_on_gpu(const at::Tensor& from, const at::Tensor& to) {
   if (from.numel() == 0) return;
   const c10::DeviceGuard on_device(from.device());
-  StridedCopy copy{from.const_data_ptr(), to.mutable_data_ptr(), static_cast<int>(from.element_size()), 0, {}, {}};
+  cuda::StridedCopy copy{
+      from.const_data_ptr(), to.mutable_data_ptr(), static_cast<int>(from.element_size()), 0, {}, {}};
   for (int64_t dim = from.dim() - 1; dim >= 0; --dim) {
     if (from.size(dim) == 1) continue;
     const int last = copy.axes - 1;
@@ -23,8 +24,8 @@ void copy_strided(const at::Tensor& from, const at::Tensor& to) {
   if (copy.axes == 0 || (copy.axes == 1 && copy.from_strides[0] == 1)) {
     to.copy_(from);
   } else {
-    launchers()->copy(copy);
+    cuda::launchers()->copy(copy);
   }
 }
 
-}  // namespace torch_rnn::cuda
+}  // namespace torch_rnn::copying
