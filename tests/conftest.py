@@ -23,9 +23,9 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=torch_rnn._C.runnable_instruction_sets())
+@pytest.fixture(params=torch_rnn._C._testing.runnable_instruction_sets())
 def instruction_set(request):
     before = torch_rnn._C.instruction_set()
-    torch_rnn._C.activate_instruction_set(request.param)
+    torch_rnn._C._testing.activate_instruction_set(request.param)
     yield request.param
-    torch_rnn._C.activate_instruction_set(before)
+    torch_rnn._C._testing.activate_instruction_set(before)

@@ -110,11 +110,11 @@ def random_state(layer, *batch):
 
 @contextlib.contextmanager
 def partitioned(counts):
-    torch_rnn._C.force_partition(counts)
+    torch_rnn._C._testing.force_partition(counts)
     try:
         yield
     finally:
-        torch_rnn._C.force_partition(None)
+        torch_rnn._C._testing.force_partition(None)
 
 
 class Recorder(TorchDispatchMode):

@@ -33,7 +33,7 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="about x86 in
 @on_x86
 @pytest.mark.parametrize(("capability", "expected"), [("default", "portable"), ("avx2", "avx2"), ("avx512", "avx512")])
 def test_torchs_cpu_capability_is_honoured(capability, expected):
-    if expected not in _C.runnable_instruction_sets():
+    if expected not in _C._testing.runnable_instruction_sets():
         pytest.skip(f"this CPU has no {expected}")
     code = "import torch, torch_rnn; print(torch_rnn.explain(torch_rnn.GRU(2, 2), torch.zeros(1, 2)))"
     assert f"its {expected} kernels" in run_python("-c", code, ATEN_CPU_CAPABILITY=capability).stdout
@@ -106,7 +106,7 @@ def test_a_team_smaller_than_asked_for_still_finishes():
     code = """
 import torch, torch_rnn, torch_rnn._C
 torch.set_num_threads(8)
-torch_rnn._C.force_partition((2, 2, 2))
+torch_rnn._C._testing.force_partition((2, 2, 2))
 theirs = torch.nn.GRU(64, 128, bidirectional=True).double()
 x = torch.randn(20, 8, 64).double()
 print(torch.allclose(torch_rnn.convert(theirs)(x)[0], theirs(x)[0]))
@@ -124,7 +124,7 @@ def test_python_threads_can_share_a_layer():
 @pytest.mark.parametrize("backward", [False, True])
 def test_the_partition_follows_the_sizes(backward):
     def choose(threads, directions=1, steps=100, rows=1, hidden=256):
-        return _C.choose_partition(threads, 1 << 20, directions, steps, rows, 4, hidden, hidden, backward)
+        return _C._testing.choose_partition(threads, 1 << 20, directions, steps, rows, 4, hidden, hidden, backward)
 
     assert choose(8, steps=1, hidden=16) == (1, 1, 1)
     assert choose(2) == (1, 1, 2)
@@ -139,7 +139,7 @@ def test_the_partition_follows_the_sizes(backward):
 @pytest.mark.parametrize("threads", [16, 24, 32, 48, 64])
 @pytest.mark.parametrize(("directions", "rows", "hidden"), [(1, 64, 512), (1, 20, 650), (2, 256, 128), (1, 500, 1024)])
 def test_large_layers_keep_many_cores_evenly_busy(backward, threads, directions, rows, hidden):
-    together, groups, members = _C.choose_partition(
+    together, groups, members = _C._testing.choose_partition(
         threads, 1 << 20, directions, 100, rows, 4, hidden, hidden, backward
     )
     lines = -(-hidden // 16)

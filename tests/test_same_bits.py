@@ -1,12 +1,11 @@
 """What does not change a single bit of the CPU engine's results."""
 
-import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import ALL_KINDS, ROOT, assert_identical, make, outcome, partitioned, values
+from support import ALL_KINDS, assert_identical, make, outcome, partitioned, values
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import torch_rnn
@@ -80,9 +79,8 @@ def test_what_follows_a_reset_has_the_bits_of_a_sequence_of_its_own(deterministi
 @pytest.fixture
 def pretend_crowding():
     threads = torch.get_num_threads()
-    pretend = ctypes.CDLL(str(ROOT / "torch_rnn" / "libtorch_rnn.so")).torch_rnn_pretend_crowding
-    yield pretend
-    pretend(-1)
+    yield torch_rnn._C._testing.pretend_crowding
+    torch_rnn._C._testing.pretend_crowding(None)
     torch.set_num_threads(threads)
 
 
@@ -94,9 +92,9 @@ def test_a_crowded_machine_gives_the_bits_of_an_idle_one(pretend_crowding, kind,
         make(kind, 64, hidden, dtype=torch.float32, **options).eval(),
         values(steps, rows, 64, dtype=torch.float32),
     )
-    pretend_crowding(0)
+    pretend_crowding(False)
     expected = outcome(layer, x)
-    pretend_crowding(1)
+    pretend_crowding(True)
     assert_identical(outcome(layer, x), expected)
 
 

@@ -3,8 +3,7 @@
 import itertools
 
 import pytest
-
-from torch_rnn._C import choose_tiling
+from torch_rnn._C._testing import choose_tiling
 
 # Processors, and the shared memory that one block may ask for.
 GPUS = {"H100": (132, 227 << 10), "A100": (108, 163 << 10), "RTX 3060": (28, 99 << 10)}

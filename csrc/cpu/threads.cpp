@@ -6,8 +6,6 @@
 #include <atomic>
 #include <chrono>
 
-#include "torch_rnn/api.h"
-
 namespace torch_rnn::cpu {
 namespace {
 
@@ -55,8 +53,7 @@ int threads_with_cores(int threads) {
   return threads <= cores_at_start ? threads : std::min(threads, std::max(cores_at_start, omp_get_num_procs()));
 }
 
-// For tests: what `is_crowded` returns from now on, or -1 to have it find out again.
-extern "C" TORCH_RNN_API void torch_rnn_pretend_crowding(int crowded) { pretended_crowding = crowded; }
+void pretend_crowding(std::optional<bool> crowded) { pretended_crowding = crowded ? static_cast<int>(*crowded) : -1; }
 
 bool is_crowded() {
   if (const int pretended = pretended_crowding; pretended >= 0) return pretended != 0;

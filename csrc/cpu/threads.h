@@ -4,6 +4,9 @@
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <optional>
+
+#include "torch_rnn/api.h"
 
 namespace torch_rnn::cpu {
 
@@ -17,6 +20,9 @@ int threads_with_cores(int threads);
 // Whether teams have lately lost much time to threads that had no core. OpenMP's own waits spin, so on such a machine a
 // team costs about a time slice, however little it does.
 bool is_crowded();
+
+// For tests: what `is_crowded` returns from now on, or nothing to have it find out again.
+TORCH_RNN_API void pretend_crowding(std::optional<bool> crowded);
 
 // While it lives, this thread takes denormal operands and results for zero. Vanishing gradients, and states that decay
 // in silence, pass through the denormals or stay there, where arithmetic can be a hundred times slower.

@@ -1,4 +1,4 @@
-// The parts of torch_rnn._C that handle tensors.
+// The parts of torch_rnn._C that have files of their own.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -7,6 +7,6 @@ namespace torch_rnn {
 
 void bind_plans(pybind11::module_& module);
 void bind_eager_calls(pybind11::module_& module);
-void bind_stock_layers(pybind11::module_& module);
+void bind_test_switches(pybind11::module_ module);
 
 }  // namespace torch_rnn

@@ -46,7 +46,7 @@ def test_a_wait_for_a_silent_block_ends_in_an_error():
 
 @pytest.fixture
 def _proofs(_emulated_gpu):
-    torch_rnn._C._restart_proofs(checks=True)
+    torch_rnn._C._testing.restart_proofs(checks=True)
 
 
 def sample(kind="LSTM", dtype=torch.float32, **options):
@@ -114,7 +114,7 @@ class TestFirstUse:
             warnings.simplefilter("error")
             assert_close(outcome(checkpointed, x), expected, 1e-5)
             for context in (torch.inference_mode(), FlopCounterMode(display=False), torch.autocast("cpu")):
-                torch_rnn._C._restart_proofs(checks=True)
+                torch_rnn._C._testing.restart_proofs(checks=True)
                 with context:
                     assert launches_of(layer, x) > 4
 

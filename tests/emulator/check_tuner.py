@@ -26,13 +26,13 @@ class Clock:
 @pytest.fixture
 def tuning(monkeypatch):
     def start(fastest):
-        torch_rnn._C.restart_tuner(clock := Clock(fastest))
+        torch_rnn._C._testing.restart_tuner(clock := Clock(fastest))
         return clock
 
     torch.use_deterministic_algorithms(False)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     yield start
-    torch_rnn._C.restart_tuner(None)
+    torch_rnn._C._testing.restart_tuner(None)
 
 
 def lstm(**options):

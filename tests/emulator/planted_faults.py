@@ -67,9 +67,9 @@ def library():
 def planted(fault, **values):
     """Like `emulated.controlled`, on the faulty kernels. None plants no fault."""
     number = 0 if fault is None else 1 + list(FAULTS).index(fault)
-    torch_rnn._C.load_emulated_kernels(library())
+    torch_rnn._C._testing.load_emulated_kernels(library())
     try:
         with emulated.controlled(emulated.controls_of(library()), planted_fault=number, **values) as counts:
             yield counts
     finally:
-        torch_rnn._C.load_emulated_kernels(emulated.LIBRARY)
+        torch_rnn._C._testing.load_emulated_kernels(emulated.LIBRARY)

@@ -20,11 +20,11 @@ PRECISIONS: dict[str, list[Precision]] = {
 @contextlib.contextmanager
 def real_cpu() -> Iterator[None]:
     """On an emulator CPU tensors count as CUDA tensors, but not within this."""
-    before = _C.let_cpu_stand_in_for_gpu(False)
+    before = _C._testing.let_cpu_stand_in_for_gpu(False)
     try:
         yield
     finally:
-        _C.let_cpu_stand_in_for_gpu(before)
+        _C._testing.let_cpu_stand_in_for_gpu(before)
 
 
 @contextlib.contextmanager
