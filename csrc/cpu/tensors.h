@@ -7,14 +7,15 @@
 #include "common/work.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/scan/layer.h"
-#include "cpu/strided_copy.h"
+#include "permute/cpu.h"
 
 namespace torch_rnn::cpu {
 
 inline Tensor contiguous(const Tensor& tensor) {
   if (!tensor.defined() || tensor.is_contiguous()) return tensor;
   Tensor copy = at::empty(tensor.sizes(), tensor.options());
-  copy_strided(tensor, copy);
+  prefer_huge_pages(copy.mutable_data_ptr(), static_cast<int64_t>(copy.nbytes()));
+  copying::copy_on_cpu(tensor, copy);
   return copy;
 }
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import emulated
 
 import torch_rnn
-from build_support import cuda
-from build_support.compiler import compile_all, link
+from build_support import cuda, ninja
 
 DIRECTORY = Path("build/emulator/faulty")
 
@@ -60,8 +59,7 @@ def library():
         for each in cuda.emulator_objects(DIRECTORY)[: len(cuda.KERNELS)]
     ]
     hardware = cuda.emulator_objects(Path("build/emulator/plain"))[len(cuda.KERNELS) : -1]
-    compile_all([*objects, *hardware])
-    link(DIRECTORY / cuda.LIBRARY_NAME, [*hardware, *objects], [])
+    ninja.build(DIRECTORY / "build.ninja", ninja.Binary(DIRECTORY / cuda.LIBRARY_NAME, [*hardware, *objects]))
     return str((DIRECTORY / cuda.LIBRARY_NAME).resolve())
 
 
@@ -69,9 +67,9 @@ def library():
 def planted(fault, **values):
     """Like `emulated.controlled`, on the faulty kernels. None plants no fault."""
     number = 0 if fault is None else 1 + list(FAULTS).index(fault)
-    torch_rnn._C.load_emulated_kernels(library())
+    torch_rnn._C._testing.load_emulated_kernels(library())
     try:
         with emulated.controlled(emulated.controls_of(library()), planted_fault=number, **values) as counts:
             yield counts
     finally:
-        torch_rnn._C.load_emulated_kernels(emulated.LIBRARY)
+        torch_rnn._C._testing.load_emulated_kernels(emulated.LIBRARY)
