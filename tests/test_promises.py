@@ -7,15 +7,14 @@ from support import ROOT, assert_close
 import torch_rnn  # noqa: F401
 
 RELEASED = ROOT / "tests" / "released"
+SCHEMAS = [line for path in sorted(RELEASED.glob("schemas*.txt")) for line in path.read_text().splitlines()]
 
 
 def described(arguments):
     return [(each.name, str(each.real_type), each.default_value, each.kwarg_only) for each in arguments]
 
 
-@pytest.mark.parametrize(
-    "text", (RELEASED / "schemas.txt").read_text().splitlines(), ids=lambda text: text.partition("(")[0]
-)
+@pytest.mark.parametrize("text", SCHEMAS, ids=lambda text: text.partition("(")[0])
 def test_a_schema_only_grows_by_trailing_keywords_with_defaults(text):
     old = torch._C.parse_schema(text)
     new = getattr(torch.ops.torch_rnn, old.name.partition("::")[2]).default._schema
