@@ -107,7 +107,7 @@ def test_dynamo_treats_torchs_layers_as_before(kind):
 
 def test_a_dynamo_without_what_we_adapt_is_left_alone():
     dynamo = types.SimpleNamespace(VariableBuilder=type("Builder", (), {}), config=torch._dynamo.config)
-    torch_rnn._dynamo._set_during(dynamo, "wrap_module", "allow_rnn", None)
+    assert not torch_rnn._torch.dynamo._set_during(dynamo, "wrap_module", "allow_rnn", None)
     assert not hasattr(dynamo.VariableBuilder, "wrap_module")
 
 

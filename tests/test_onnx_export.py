@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import torch_rnn
-from torch_rnn import _onnx_conventions
+from torch_rnn.onnx import _conventions
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 each_exporter = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
@@ -138,7 +138,7 @@ def test_the_onnx_functions_export_in_every_form(dynamo, path):
     assert_exports(Calling(function, weights), ["BT3", "B", "B24"], ["LSTM", "GRU", "RNN"], path, dynamo)
 
 
-@pytest.mark.parametrize("name", _onnx_conventions.FUNCTIONS)
+@pytest.mark.parametrize("name", _conventions.FUNCTIONS)
 def test_an_activations_default_numbers_are_written_out(name, path):
     model = Calling(plain, layer_of("GRU", activations=["Sigmoid", name]))
     assert_exports(model, ["TB3"], ["GRU"], path, dynamo=False)

@@ -11,8 +11,8 @@ from onnx_support import run_file
 from support import assert_close, assert_identical, run_python, shared_file
 
 import torch_rnn
-from torch_rnn import _onnx_conventions
-from torch_rnn._onnx_operators import OPERATORS
+from torch_rnn.onnx import _conventions
+from torch_rnn.onnx._load.constants import OPERATORS
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
@@ -436,7 +436,7 @@ def test_a_weight_counts_once_against_the_limit(path):
         load(path, max_bytes=7 * 2**20)
 
 
-@pytest.mark.parametrize("name", _onnx_conventions.FUNCTIONS)
+@pytest.mark.parametrize("name", _conventions.FUNCTIONS)
 @pytest.mark.parametrize(
     "given", [{}, {"activation_alpha": [0.7]}, {"activation_alpha": [0.7], "activation_beta": [0.6]}]
 )

@@ -1,23 +1,22 @@
 """Turns Python's forms of the arguments into the operators', and their results back. All checks are in C++."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence
 
-from torch_rnn import _fx, _onnx_export
-from torch_rnn._library import BUILD, operators
-from torch_rnn._onnx_node import is_jit_tracing
+from torch_rnn import _fx
+from torch_rnn._library import BUILD, LAYER_OPERATORS, STEP_OPERATORS
 
 Activation = str | tuple[str] | tuple[str, float] | tuple[str, float, float]
 Activations = Activation | Sequence[Activation] | Sequence[Sequence[Activation]]
 Lengths = Any  # B integers: a sequence, an array or a tensor
 State = Tensor | Sequence[Tensor]
 
-_onnx_export.register()
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def activations_text(activations: Activations | None) -> str:
@@ -88,27 +87,11 @@ def _call_layer(cell: str, input: Any, hx: State | None, weights: Sequence[Tenso
     return run_layer(cell, input, hx, weights, keywords)
 
 
-def _export_packed(
-    cell: str, input: PackedSequence, hx: State | None, weights: Sequence[Tensor], keywords: dict[str, Any]
-) -> Any:
-    """ONNX has no packed form. The TorchScript exporter cancels our padding and packing against the model's own."""
-    order, inverse = input.sorted_indices, input.unsorted_indices
-    _, states = positional_arguments(cell, input, hx, dict(keywords))
-    if keywords.get("lengths") is not None:
-        raise ValueError("lengths must be None for packed input, which has its own")
-    if order is not None:
-        states = [state.index_select(1, order) for state in states]
-    batch_first, keywords = keywords.get("batch_first"), {**keywords, "batch_first": False}
-    if (mask := keywords.get("mask")) is not None:
-        mask = mask.t() if batch_first else mask
-        keywords["mask"] = mask if order is None else mask.index_select(1, order)
-    padded, keywords["lengths"] = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
-    output, final = run_layer(cell, padded, states, weights, dict(keywords))
-    packed = pack_padded_sequence(output, keywords["lengths"])
-    states = [final] if isinstance(final, Tensor) else final
-    if inverse is not None:
-        states = [state.index_select(1, inverse) for state in states]
-    return PackedSequence(packed.data, packed.batch_sizes, order, inverse), as_state(states)
+def _onnx_export() -> Any:
+    """For calls under TorchScript's tracer. It cannot be imported above, since it is built on this module."""
+    from torch_rnn.onnx import _export
+
+    return _export
 
 
 def run_layer(
@@ -117,11 +100,11 @@ def run_layer(
     """Returns (output, state), and with `return_states` (output, state, state sequence)."""
     if _fx.is_tracing() and (node := _fx.record(_call_layer, cell, input, hx, weights, **keywords)) is not None:
         return node
-    operator = getattr(operators, cell).default
+    operator = LAYER_OPERATORS[cell]
     if is_jit_tracing():
-        if isinstance(input, PackedSequence) and _onnx_export.is_exporting():
-            return _export_packed(cell, input, hx, weights, keywords)
-        operator = _onnx_export.for_tracer(operator)
+        if isinstance(input, PackedSequence) and _onnx_export().is_exporting():
+            return _onnx_export().run_packed(cell, input, hx, weights, keywords)
+        operator = _onnx_export().for_tracer(operator)
     data, states = positional_arguments(cell, input, hx, keywords)
     output, *rest = operator(data, states, weights, **keywords)
     if isinstance(input, PackedSequence):
@@ -140,8 +123,8 @@ def run_cell(cell: str, input: Tensor, hx: State | None, weights: Sequence[Tenso
     """Returns the next state."""
     if _fx.is_tracing() and (node := _fx.record(_call_cell, cell, input, hx, weights, **keywords)) is not None:
         return node
-    operator = getattr(operators, cell + "_cell").default
+    operator = STEP_OPERATORS[cell]
     if is_jit_tracing():
-        operator = _onnx_export.for_tracer(operator)
+        operator = _onnx_export().for_tracer(operator)
     data, states = positional_arguments(cell, input, hx, keywords)
     return as_state(operator(data, states, weights, **keywords))

@@ -1,6 +1,5 @@
 """Turns torch.nn's recurrent modules into this package's, and back."""
 
-import copy
 import warnings
 from typing import Any, TypeVar
 
@@ -10,7 +9,8 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from torch_rnn import _options, cells, layers
 from torch_rnn._module import OperatorModule, Recurrent
-from torch_rnn._weight_list import WeightList
+from torch_rnn._torch.modules import submodules, twin_of
+from torch_rnn._torch.weight_list import WeightList, give_list, take_list
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -32,18 +32,6 @@ def _set_class(module: nn.Module, new: type[nn.Module]) -> None:
         members = {name: each for name, each in vars(type(module)).items() if name != "_is_stock"}
         new = type(f"Parametrized{new.__name__}", (new,), members)
     module.__class__ = new
-
-
-def _twin(module: _Model) -> _Model:
-    """Another module with the same Parameters and hooks."""
-    twin = object.__new__(type(module))
-    for name, value in vars(module).items():
-        vars(twin)[name] = copy.copy(value) if isinstance(value, (dict, list, set)) else value
-    vars(twin).pop("_compiled_call_impl", None)  # it is bound to the original
-    for key, hook in twin._load_state_dict_pre_hooks.items():
-        if getattr(hook, "with_module", False):  # it holds a weak reference to the original
-            twin._load_state_dict_pre_hooks[key] = type(hook)(hook.hook, twin)  # type: ignore[attr-defined, misc]
-    return twin
 
 
 def _label(name: str, module: nn.Module) -> str:
@@ -69,7 +57,7 @@ def _obstacle_to_convert(module: nn.Module) -> str | None:
     if "forward" in vars(module):
         return "has had its forward replaced"
     for name in (*ours._option_names, "forget_bias"):
-        is_taken = name not in _options.OF_TORCH and name not in module._modules and hasattr(module, name)
+        is_taken = name not in _options.OF_TORCH and name not in submodules(module) and hasattr(module, name)
         if is_taken and getattr(module, name) is not _options.DEFAULTS[name]:
             return f"has an attribute {name!r}, which would become an option"
     return None
@@ -96,15 +84,12 @@ def _make_ours(module: Any) -> None:
         state["_flat_weights_names"] = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"][: 4 if module.bias else 2]
         _set_class(module, ours)
         return
-    is_current = not module._weights_have_changed()
-    weights = state.pop("_flat_weights")
-    del state["_flat_weight_refs"]
+    weights = take_list(module)
     state["bidirectional"] = bool(module.bidirectional)
     if ours is layers.RNN:
         state["nonlinearity"] = state.pop("mode").removeprefix("RNN_").lower()
     _set_class(module, ours)
-    if is_current:
-        module._flat_weights = weights
+    give_list(module, weights)
 
 
 def convert(model: _Model) -> _Model:
@@ -121,7 +106,7 @@ def convert(model: _Model) -> _Model:
         if obstacle := _obstacle_to_convert(module):
             left.append(f"{_label(name, module)} {obstacle}")
         elif module is model:
-            _make_ours(model := _twin(model))  # its weights stay where they are, since the original still uses them
+            _make_ours(model := twin_of(model))  # its weights stay where they are, since the original still uses them
         else:
             if isinstance(module, nn.RNNBase):
                 _separate_weights(module)
@@ -151,7 +136,7 @@ def _make_stock(module: Any) -> None:
     if isinstance(module, nn.RNNBase):
         state["mode"] = module.mode
     for name in (*module._option_names, "forget_bias", "_assigned", "_hidden_options"):
-        if name in _options.OF_TORCH and name not in module._modules:
+        if name in _options.OF_TORCH and name not in submodules(module):
             state[name] = keywords.get(name, _options.OF_TORCH[name])
         else:
             state.pop(name, None)
@@ -159,9 +144,7 @@ def _make_stock(module: Any) -> None:
     if isinstance(module, nn.RNNCellBase):
         del state["_flat_weights_names"]
         return
-    module._init_flat_weights()
-    if assigned is not None:
-        module._flat_weights = list(assigned)
+    give_list(module, None if assigned is None else list(assigned))
 
 
 def revert(model: _Model) -> _Model:
@@ -179,7 +162,7 @@ def revert(model: _Model) -> _Model:
         raise ValueError(f"revert: {'; '.join(refused)}")
     for module in ours.values():
         if module is model:
-            _make_stock(model := _twin(model))
+            _make_stock(model := twin_of(model))
         else:
             _make_stock(module)
     return model

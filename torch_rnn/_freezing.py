@@ -11,6 +11,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from torch_rnn import _options
 from torch_rnn._module import OperatorModule
+from torch_rnn._torch.modules import forward_hooks
 
 # These hooks compute a weight before each call.
 _WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
@@ -27,9 +28,10 @@ def options_of(layer: OperatorModule) -> dict[str, Any]:
 
 
 def weights_of(layer: OperatorModule) -> list[Tensor]:
-    other_hooks = [each for each in layer._forward_pre_hooks.values() if not isinstance(each, _WEIGHT_HOOKS)]
+    before, after = forward_hooks(layer, "Plan")
+    other_hooks = [each for each in before if not isinstance(each, _WEIGHT_HOOKS)]
     own_forward = not getattr(layer.forward, "__module__", "").startswith("torch_rnn.")
-    if other_hooks or layer._forward_hooks or own_forward:
+    if other_hooks or after or own_forward:
         skipped = "its own forward" if own_forward else "its hooks"
         warnings.warn(
             f"Plan: a plan runs only the recurrence of {type(layer).__name__}, and not {skipped}", stacklevel=3
@@ -40,7 +42,7 @@ def weights_of(layer: OperatorModule) -> list[Tensor]:
         for module in modes:
             module.training = False
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            for hook in layer._forward_pre_hooks.values():
+            for hook in before:
                 if isinstance(hook, _WEIGHT_HOOKS):
                     hook(layer, ())
             return layer._weights()

@@ -9,12 +9,13 @@ from typing import Any
 from torch import compiler, nn
 from torch.fx import Proxy, Tracer
 from torch.fx.node import map_aggregate
-from torch.nn.modules import module as all_modules
+
+from torch_rnn._torch.modules import PLAIN_CALL, forward_hooks, has_global_forward_hooks
 
 
 def is_tracing() -> bool:
     """Whether a Proxy is worth looking for. The tracer patches Module.__call__; its own flag takes 0.7 µs to read."""
-    return nn.Module.__call__ is not nn.Module._wrapped_call_impl and not compiler.is_compiling()
+    return nn.Module.__call__ is not PLAIN_CALL and not compiler.is_compiling()
 
 
 def _tracer_of(*values: Any) -> Any:
@@ -41,9 +42,8 @@ def record_module(module: nn.Module, forward: Callable[..., Any], *arguments: An
 
     On its way there the tracer has recorded any hooks and any subclass's forward, and those must not run twice.
     """
-    hooks = module._forward_pre_hooks, module._forward_hooks
-    global_hooks = all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks
-    if getattr(module.forward, "__func__", None) is not forward or any(hooks + global_hooks):
+    has_hooks = any(forward_hooks(module, "torch.fx")) or has_global_forward_hooks("torch.fx")
+    if getattr(module.forward, "__func__", None) is not forward or has_hooks:
         return None
     tracer = _module_tracer(module, arguments, keywords)
     if tracer is None or tracer.root is module:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from torch_rnn import _fake, _flops, _vmap
+from torch_rnn import _flops, _vmap
+from torch_rnn._torch import fake
 
 _HERE = Path(__file__).parent
 cmake_prefix_path = str(_HERE)  # for find_package(torch_rnn)
@@ -45,7 +46,25 @@ def _load() -> str:
 
 
 BUILD = _load()
-_fake.register()
+fake.register()
 _flops.register()
 _vmap.register()
 operators = torch.ops.torch_rnn
+
+# By cell: the operators of a stack, of a single step, and of ONNX's node.
+LAYER_OPERATORS = {
+    "lstm": operators.lstm.default,
+    "gru": operators.gru.default,
+    "rnn": operators.rnn.default,
+    "indrnn": operators.indrnn.default,
+}
+STEP_OPERATORS = {
+    "lstm": operators.lstm_cell.default,
+    "gru": operators.gru_cell.default,
+    "rnn": operators.rnn_cell.default,
+}
+NODE_OPERATORS = {
+    "lstm": operators.onnx_lstm.default,
+    "gru": operators.onnx_gru.default,
+    "rnn": operators.onnx_rnn.default,
+}

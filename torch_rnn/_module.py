@@ -13,6 +13,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch_rnn import _C, _options
 from torch_rnn._calls import Activations, activations_text
 from torch_rnn._library import operators
+from torch_rnn._torch.modules import PARAMETERS, SUBMODULES
 
 Device = torch.device | str | int | None
 
@@ -130,7 +131,7 @@ class Recurrent(OperatorModule):
         # Release 0.1.0 kept the options in this list, and computed with nothing else.
         if (listed := state.pop("_changed", None)) is not None:
             used = {name: float(value) if is_float else value for name, value, is_float in listed}
-            if hidden := {name: value for name, value in used.items() if name in state["_modules"]}:
+            if hidden := {name: value for name, value in used.items() if name in state[SUBMODULES]}:
                 state["_hidden_options"] = hidden
             for name in self._option_names:
                 if name in state and name not in used and state[name] != _options.DEFAULTS[name]:
@@ -162,10 +163,10 @@ class Recurrent(OperatorModule):
 
     def _run_eagerly(self, input: Any, hx: Any, keywords: dict[str, Any]) -> Any:
         """A short way for the plainest calls. None if the call needs the operator."""
-        if not self._is_stock or torch.compiler.is_compiling() or "_assigned" in vars(self):
+        if not self._is_stock or torch.compiler.is_compiling() or "_assigned" in (attributes := vars(self)):
             return None
-        names, parameters = self._flat_weights_names, self._parameters
-        return _C.run_eagerly(self._cell, self._single_step, vars(self), names, parameters, keywords, input, hx)
+        names, parameters = self._flat_weights_names, attributes.get(PARAMETERS)
+        return _C.run_eagerly(self._cell, self._single_step, attributes, names, parameters, keywords, input, hx)
 
     def extra_repr(self) -> str:
         options = {**self._keywords(), "forget_bias": self.forget_bias}

@@ -5,6 +5,7 @@ import operator
 from typing import Any, TypedDict
 
 from torch_rnn._calls import Activations
+from torch_rnn._torch.modules import submodules
 
 # These are the operators' defaults too.
 OF_TORCH: dict[str, Any] = {
@@ -60,8 +61,8 @@ class Default:
         self.name = name
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
-        if module is not None and self.name in module._modules:
-            return module._modules[self.name]
+        if module is not None and self.name in submodules(module):
+            return submodules(module)[self.name]
         return DEFAULTS[self.name]
 
 

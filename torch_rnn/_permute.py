@@ -2,13 +2,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torch_rnn import _onnx_export
+from torch_rnn._calls import is_jit_tracing
 from torch_rnn._library import operators
-from torch_rnn._onnx_node import is_jit_tracing
+from torch_rnn.onnx._export import for_tracer
 
 
 def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
     """A new contiguous tensor equal to `x.permute(dims)`, for any rank, strides and dtype. Differentiable."""
     operator = operators.permute.default
-    copy: Tensor = (_onnx_export.for_tracer(operator) if is_jit_tracing() else operator)(x, dims)
+    copy: Tensor = (for_tracer(operator) if is_jit_tracing() else operator)(x, dims)
     return copy

@@ -3,6 +3,7 @@
 import torch
 
 from torch_rnn import _C
+from torch_rnn._torch.dispatcher import forget_kernels
 
 
 def enable() -> None:
@@ -18,6 +19,4 @@ def disable() -> None:
     _C.disable()
     for name in _C.stock_operator_names():
         packet, _, overload = name.partition(".")
-        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        # While it traces, torch notes which keys have a kernel, and only its Python side ever forgets that.
-        getattr(operator, "_dispatch_cache", {}).clear()
+        forget_kernels(getattr(getattr(torch.ops.aten, packet), overload or "default"))

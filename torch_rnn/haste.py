@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from torch_rnn import _calls, _fx, _module, _onnx_node
+from torch_rnn import _calls, _fx, _module
 
 __all__ = ["GRU", "LSTM", "IndRNN", "LayerNormGRU", "LayerNormIndRNN", "LayerNormLSTM"]
 
@@ -93,7 +93,7 @@ class _Layer(_module.OperatorModule):
             if (node := _fx.record_module(self, _Layer.forward, input, state, lengths=lengths)) is not None:
                 return node
             keywords["training"] = _fx.training_flag(self, input)
-        elif state is not None and isinstance(input, Tensor) and input.dim() == 3 and not _onnx_node.is_jit_tracing():
+        elif state is not None and isinstance(input, Tensor) and input.dim() == 3 and not _calls.is_jit_tracing():
             self._check_state(input, state)
         results = _calls.run_layer(self._cell, input, state, self._weights(), keywords)
         output, states = results[0], results[-1]

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from typing_extensions import Unpack
 
-from torch_rnn import _calls, _dynamo, _fx, _module, _onnx_node, _options
-from torch_rnn._weight_list import WeightList
+from torch_rnn import _calls, _fx, _module, _options
+from torch_rnn._torch import dynamo, tracer
+from torch_rnn._torch.weight_list import WeightList
 
 __all__ = ["GRU", "LSTM", "RNN", "IndRNN"]
 
@@ -21,7 +22,7 @@ _GATES = {"lstm": 4, "gru": 3, "rnn": 1, "indrnn": 1}
 _CALL_KEYWORDS = ("lengths", "mask", "reset", "return_states")  # in the order of forward
 
 
-class _Layer(_module.Recurrent, WeightList):
+class _Layer(_module.Recurrent, tracer.RearrangesTracedCalls, WeightList):
     num_layers: int
     batch_first: bool
     dropout: float
@@ -84,7 +85,7 @@ class _Layer(_module.Recurrent, WeightList):
     def _weights(self) -> list[Tensor]:
         assigned = self._assigned_weights()
         weights = super()._weights() if assigned is None else list(assigned)
-        if weights and isinstance(weights[0], Tensor) and not _onnx_node.is_jit_tracing():
+        if weights and isinstance(weights[0], Tensor) and not _calls.is_jit_tracing():
             self._check_sizes(weights[0])
         return weights
 
@@ -97,13 +98,13 @@ class _Layer(_module.Recurrent, WeightList):
                 f"weight_ih_l0 of shape {list(expected)}, got {list(first.shape)}"
             )
 
-    def _slow_forward(self, *arguments: Any, **keywords: Any) -> Any:
-        """Runs under TorchScript's tracer, whose ONNX exporter gives a bare layer even its keywords by position."""
+    def _traced_arguments(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The TorchScript exporter for ONNX gives a bare layer even its keywords by position."""
         if len(arguments) == 2 + len(_CALL_KEYWORDS) and type(self).forward is _Layer.forward:
             arguments, keywords = arguments[:2], dict(zip(_CALL_KEYWORDS, arguments[2:], strict=True))
-            with _onnx_node.untraced():
+            with tracer.untraced():
                 keywords["return_states"] = bool(keywords["return_states"])  # it arrives as a tensor
-        return super()._slow_forward(*arguments, **keywords)  # type: ignore[no-untyped-call]
+        return arguments, keywords
 
 
 class LSTM(_Layer, nn.LSTM):
@@ -221,5 +222,5 @@ class IndRNN(_SingleGateLayer):
     _cell = "indrnn"
 
 
-_dynamo.admit(_Layer)
+dynamo.admit(_Layer)
 torch.serialization.add_safe_globals([LSTM, GRU, RNN, IndRNN])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import torch_rnn
+from torch_rnn._torch.cuda import keep_stream_busy
 
 Job = Callable[[], Any]
 Checks = Iterator[tuple[str, Job]]
@@ -46,7 +47,7 @@ class Gpu:
         """Work within this starts about 0.1 s late, so work that went to another stream would come first."""
         self.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(200_000_000)
+            keep_stream_busy(200_000_000)
             yield
         self.synchronize()
 

@@ -1,24 +1,14 @@
-"""ONNX's LSTM, GRU and RNN operators, which DirectML shares, as differentiable functions; and layers from a file.
+"""ONNX's LSTM, GRU and RNN operators as differentiable functions. All checks are in C++."""
 
-Inputs and keywords have the specification's names, shapes and defaults; docs/onnx.md lists them. Two keywords are not
-ONNX's: `outputs` is "both", "sequence" or "single", and a result that was not asked for is None; `backend` is as in the
-layers.
-"""
-
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypedDict
 
 from torch import Tensor
 from typing_extensions import Unpack
 
-from torch_rnn import _calls, _fx, _onnx_export
-from torch_rnn._library import operators as _operators
-from torch_rnn._onnx_node import is_jit_tracing as _is_jit_tracing
-from torch_rnn.layers import GRU, LSTM, RNN
-
-__all__ = ["gru", "load", "lstm", "rnn"]
+from torch_rnn import _calls, _fx
+from torch_rnn._library import NODE_OPERATORS
+from torch_rnn.onnx import _export
 
 
 class _Attributes(TypedDict, total=False):
@@ -44,9 +34,9 @@ def _run(cell: str, *inputs: Any, **attributes: Any) -> Any:
     keywords = {name: _decoded(value) for name, value in attributes.items()}
     if _fx.is_tracing() and (node := _fx.record(_run, cell, *inputs, **keywords)) is not None:
         return node
-    operator = getattr(_operators, "onnx_" + cell).default
-    if _is_jit_tracing():
-        operator = _onnx_export.for_tracer(operator)
+    operator = NODE_OPERATORS[cell]
+    if _calls.is_jit_tracing():
+        operator = _export.for_tracer(operator)
     if isinstance(keywords.get("activations"), str):
         keywords["activations"] = [keywords["activations"]]
     _calls.add_build(keywords)
@@ -102,23 +92,3 @@ def rnn(
 ) -> Any:
     """Returns `Y, Y_h`."""
     return _run("rnn", X, W, R, B, sequence_lens, initial_h, **attributes)
-
-
-def load(path: str | os.PathLike[str], *, max_bytes: int = 2**30) -> dict[str, LSTM | GRU | RNN]:
-    """A trainable layer for each LSTM, GRU and RNN node of an ONNX file, by node name and in graph order.
-
-    Subgraphs and functions are searched too. Weights may be computed from constants, or be external data inside the
-    model's folder. A node's initial state and lengths are not part of its layer, but arguments of a call.
-
-    Args:
-        max_bytes: the limit for all tensors that are read or computed on the way, taken together. It holds again
-            for the layers' parameters.
-
-    Raises:
-        ValueError: for a damaged or foreign file, weights that are not constant, or constants past the limit.
-    """
-    try:
-        from torch_rnn import _onnx_load
-    except ModuleNotFoundError as error:
-        raise ImportError(f"onnx.load needs the onnx package: run `pip install onnx` ({error})") from error
-    return _onnx_load.load(Path(path), max_bytes)

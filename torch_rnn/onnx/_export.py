@@ -11,16 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from torch_rnn import _onnx_conventions as conventions
-from torch_rnn._library import operators
-from torch_rnn._onnx_node import Weights, fixed_size, run_node, untraced
+from torch_rnn._calls import State, as_state, positional_arguments, run_layer
+from torch_rnn._library import LAYER_OPERATORS, NODE_OPERATORS, STEP_OPERATORS, operators
+from torch_rnn._torch import dispatcher, tracer
+from torch_rnn.onnx import _conventions as conventions
+from torch_rnn.onnx._node import Weights, fixed_size, run_node
 
 _Arguments = Mapping[str, Any]  # all of an operator's, by name
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _TITLES = {"lstm": "LSTM", "gru": "GRU", "rnn": "RNN", "indrnn": "IndRNN"}
+_NODES = {"lstm": "lstm", "gru": "gru", "rnn": "rnn", "indrnn": "rnn"}  # the node that computes each cell
 _INEXPRESSIBLE = ("layer_norm", "proj_size", "zoneout", "zoneout_mask", "reset", "return_states")
 _DIRECTML_RANK = 4
 _RANKS = {"X": 3, "W": 3, "R": 3, "B": 2, "sequence_lens": 1, "initial_h": 3, "initial_c": 3, "P": 2}
@@ -82,7 +84,7 @@ def _run_stack(
     cell: str, given: _Arguments, x: Tensor, hx: Sequence[Tensor], lengths: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
     """Takes and returns [T, B, ·] and states [L·D, B, H]."""
-    cell = cell.removeprefix("ind")
+    cell = _NODES[cell]
     directions = 2 if given.get("bidirectional") else 1
     hidden = fixed_size(given["weights"][1], -1)
     attributes = _node_attributes(cell, given, directions, hidden)
@@ -165,10 +167,10 @@ def _onnx_operator(cell: str, given: _Arguments) -> list[Tensor]:
     return [each.contiguous() for each in results]
 
 
-_REWRITES: dict[str, tuple[Callable[[str, _Arguments], list[Tensor]], str]] = {
-    **{cell: (_layer, cell) for cell in _TITLES},
-    **{f"{cell}_cell": (_cell, cell) for cell in conventions.TO_ONNX},
-    **{f"onnx_{cell}": (_onnx_operator, cell) for cell in conventions.TO_ONNX},
+_REWRITES: dict[Any, tuple[Callable[[str, _Arguments], list[Tensor]], str]] = {
+    **{operator: (_layer, cell) for cell, operator in LAYER_OPERATORS.items()},
+    **{operator: (_cell, cell) for cell, operator in STEP_OPERATORS.items()},
+    **{operator: (_onnx_operator, cell) for cell, operator in NODE_OPERATORS.items()},
 }
 
 
@@ -178,22 +180,52 @@ def _cast_for_autocast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(device)) if is_cast and torch.is_autocast_enabled(device) else tensor
 
 
+def _with_each_tensor(change: Callable[[Tensor], Tensor], given: _Arguments) -> dict[str, Any]:
+    def changed(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [changed(each) for each in value]
+        return change(value) if isinstance(value, Tensor) else value
+
+    return {name: changed(value) for name, value in given.items()}
+
+
 def _rewritten(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     """What `operator` returns, from ONNX's nodes and ATen operators."""
-    name, schema = operator._opname, operator._schema.arguments
-    given = {each.name: each.default_value for each in schema} | keywords
-    given |= zip((each.name for each in schema), arguments, strict=False)
-    if name == "permute":
+    given = dispatcher.named_arguments(operator, arguments, keywords)
+    if operator is operators.permute.default:
         x = given["x"]  # the TorchScript exporter would write a negative axis as it is
         return x.permute([axis + x.dim() * (axis < 0) for axis in given["dims"]]).contiguous()
-    rewrite, cell = _REWRITES[name]
+    rewrite, cell = _REWRITES[operator]
     _refuse_inexpressible(_TITLES[cell] + "Cell" * (rewrite is _cell), given)
-    given = tree_map_only(Tensor, _cast_for_autocast, given)
-    with untraced():
+    given = _with_each_tensor(_cast_for_autocast, given)
+    with tracer.untraced():
         # Only for its checks. The results are unused, and on the CPU no loop is unrolled, which would fix the length.
-        on_cpu = tree_map_only(Tensor, Tensor.cpu, given) | {"backend": "auto"}
-        operator._op_dk(_COMPOSITE, **on_cpu)
+        on_cpu = _with_each_tensor(Tensor.cpu, given) | {"backend": "auto"}
+        dispatcher.run_composite_kernel(operator, **on_cpu)
     return rewrite(cell, given)
+
+
+def run_packed(
+    cell: str, input: PackedSequence, hx: State | None, weights: Sequence[Tensor], keywords: dict[str, Any]
+) -> Any:
+    """ONNX has no packed form. The TorchScript exporter cancels our padding and packing against the model's own."""
+    order, inverse = input.sorted_indices, input.unsorted_indices
+    _, states = positional_arguments(cell, input, hx, dict(keywords))
+    if keywords.get("lengths") is not None:
+        raise ValueError("lengths must be None for packed input, which has its own")
+    if order is not None:
+        states = [state.index_select(1, order) for state in states]
+    batch_first, keywords = keywords.get("batch_first"), {**keywords, "batch_first": False}
+    if (mask := keywords.get("mask")) is not None:
+        mask = mask.t() if batch_first else mask
+        keywords["mask"] = mask if order is None else mask.index_select(1, order)
+    padded, keywords["lengths"] = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
+    output, final = run_layer(cell, padded, states, weights, dict(keywords))
+    packed = pack_padded_sequence(output, keywords["lengths"])
+    states = [final] if isinstance(final, Tensor) else final
+    if inverse is not None:
+        states = [state.index_select(1, inverse) for state in states]
+    return PackedSequence(packed.data, packed.batch_sizes, order, inverse), as_state(states)
 
 
 def for_tracer(operator: Any) -> Any:
@@ -204,11 +236,9 @@ def for_tracer(operator: Any) -> Any:
 def _decomposition(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     if is_exporting():
         return _rewritten(operator, *arguments, **keywords)
-    return operator._op_dk(_COMPOSITE, *arguments, **keywords)
+    return dispatcher.run_composite_kernel(operator, *arguments, **keywords)
 
 
 def register() -> None:
-    """Only tracing consults these kernels; an eager call goes straight to C++."""
-    for name in (*_REWRITES, "permute"):
-        operator = getattr(operators, name).default
-        operator.py_impl(_COMPOSITE)(functools.partial(_decomposition, operator))
+    rewritten = (*_REWRITES, operators.permute.default)
+    dispatcher.decompose_with({each: functools.partial(_decomposition, each) for each in rewritten})

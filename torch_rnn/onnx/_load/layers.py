@@ -10,11 +10,11 @@ import torch
 from onnx import AttributeProto
 from torch import Tensor
 
-from torch_rnn import _onnx_conventions as conventions
-from torch_rnn._library import operators
-from torch_rnn._onnx_file import Array, Budget, File
-from torch_rnn._onnx_graph import MALFORMED, Model, Node, is_standard
+from torch_rnn._library import NODE_OPERATORS
 from torch_rnn.layers import GRU, LSTM, RNN
+from torch_rnn.onnx import _conventions as conventions
+from torch_rnn.onnx._load.file import Array, Budget, File
+from torch_rnn.onnx._load.graph import MALFORMED, Model, Node, is_standard
 
 _LAYERS: dict[str, type[LSTM | GRU | RNN]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
 _VENDORS_NODES = ("DynamicQuantizeLSTM", "AttnLSTM")  # recurrent, so not to be passed over in silence
@@ -114,7 +114,7 @@ def _warn_of_disputed_defaults(place: str, node: Node) -> None:
         )
 
 
-def _parameters(cell: str, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def _state_entries(cell: str, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     hidden, by_role = weights["R"].shape[2], {"weight_ih": weights["W"], "weight_hh": weights["R"]}
     if "B" in weights:
         by_role["bias_ih"], by_role["bias_hh"] = weights["B"].chunk(2, 1)
@@ -134,7 +134,7 @@ def _layer(node: Node, model: Model, budget: Budget) -> LSTM | GRU | RNN:
     inputs, hidden = weights["W"].shape[2], weights["R"].shape[2]
     try:
         # On no rows, for its checks.
-        getattr(operators, f"onnx_{cell}").default(weights["W"].new_empty(0, 0, inputs), **weights, **attributes)
+        NODE_OPERATORS[cell](weights["W"].new_empty(0, 0, inputs), **weights, **attributes)
     except RuntimeError as error:
         raise ValueError(str(error)) from error
     options = {
@@ -151,7 +151,7 @@ def _layer(node: Node, model: Model, budget: Budget) -> LSTM | GRU | RNN:
         options.update(reset_after=bool(attributes.get("linear_before_reset")))
     # On the meta device no random numbers are drawn.
     layer = _LAYERS[node.proto.op_type](inputs, hidden, device="meta", **options)
-    layer.load_state_dict(dict(_parameters(cell, weights)), assign=True)
+    layer.load_state_dict(dict(_state_entries(cell, weights)), assign=True)
     return layer
 
 

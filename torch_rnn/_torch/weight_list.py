@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import nn
 
+from torch_rnn._torch import require
+
 
 class _LentList(list[Any]):
     """Becomes the module's list when it is written to."""
@@ -79,4 +81,21 @@ class WeightList(nn.RNNBase):
             state["_assigned"] = list(self._assigned[0]), self._assigned[1]
         return state
 
-    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
+    def _replicate_for_data_parallel(self) -> Any:
+        return require(nn.Module, "_replicate_for_data_parallel", "DataParallel")(self)
+
+
+def take_list(layer: nn.RNNBase) -> list[Any] | None:
+    """Removes the list from one of torch.nn's layers. Returns it, unless a weight has been replaced since."""
+    is_stale = require(layer, "_weights_have_changed", "convert")()
+    weights: list[Any] = require(layer, "_flat_weights", "convert")
+    for name in ("_flat_weights", "_flat_weight_refs"):
+        vars(layer).pop(name, None)
+    return None if is_stale else weights
+
+
+def give_list(layer: nn.RNNBase, weights: list[Any] | None) -> None:
+    """Sets the list of a layer that has changed its class: to `weights`, or else to its attributes."""
+    require(layer, "_init_flat_weights", "revert")()
+    if weights is not None:
+        layer._flat_weights = weights

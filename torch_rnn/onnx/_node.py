@@ -1,15 +1,14 @@
 """Puts one LSTM, GRU or RNN node into the graph that either of torch's ONNX exporters is tracing."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_rnn._library import operators
-
-is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+from torch_rnn._calls import is_jit_tracing
+from torch_rnn._library import NODE_OPERATORS
+from torch_rnn._torch.tracer import absent_input, untraced
 
 # The TorchScript exporter takes an attribute's type as a suffix of its name.
 _SUFFIXES = {int: "_i", float: "_f", str: "_s"}
@@ -20,19 +19,6 @@ class Weights(NamedTuple):
     R: Tensor
     B: Tensor | None
     P: Tensor | None
-
-
-@contextlib.contextmanager
-def untraced() -> Iterator[None]:
-    """Pauses TorchScript's tracer. Sizes are then plain numbers too."""
-    if (state := torch._C._get_tracing_state()) is None:
-        yield
-        return
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def fixed_size(tensor: Tensor, axis: int) -> int:
@@ -46,13 +32,12 @@ class _TracedNode(torch.autograd.Function):
     @staticmethod
     def forward(_context: Any, cell: str, attributes: Mapping[str, Any], *inputs: Tensor | None) -> tuple[Tensor, ...]:
         with untraced():
-            results = getattr(operators, f"onnx_{cell}").default(*inputs, **attributes)
+            results = NODE_OPERATORS[cell](*inputs, **attributes)
         return tuple(each.clone() for each in results)  # the tracer must see something make them
 
     @staticmethod
     def symbolic(graph: Any, cell: str, attributes: Mapping[str, Any], *inputs: Any) -> Any:
-        absent = graph.op("prim::Constant")
-        absent.setType(torch._C.OptionalType.ofTensor())
+        absent = absent_input(graph)
         typed = {
             name + _SUFFIXES[type(value[0] if isinstance(value, list) else value)]: value
             for name, value in attributes.items()

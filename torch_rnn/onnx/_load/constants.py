@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_rnn._onnx_file import Array, Budget, File, numpy_dtype
+from torch_rnn.onnx._load.file import Array, Budget, File, numpy_dtype
 
 _LONGEST_LIST = 1024  # of axes, sizes or bounds
 _PRODUCTS_PER_BYTE = 16  # what a matrix product pays for its time

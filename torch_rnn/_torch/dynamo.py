@@ -2,7 +2,7 @@
 
 Dynamo refuses every instance of nn.LSTM, GRU and RNN unless `allow_rnn` is set. With `dynamic=True` it takes a float
 option for a symbol unless `specialize_float` is set, finds that the operator needs a number, and traces twice.
-If a release of torch lacks what this uses, the worst results are a graph break and that second trace.
+If a release of torch lacks what this uses, the worst results are a warning, a graph break and that second trace.
 """
 
 import functools
@@ -10,16 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_rnn._imports import when_imported
+from torch_rnn._torch import warn_of_missing
 
+_BUILDER = "torch._dynamo.variables.builder"
 _OPTION_READERS = ("torch_rnn._module", "torch_rnn._calls")
 
 
-def _set_during(dynamo: Any, method: str, setting: str, applies: Callable[[Any, Any], bool]) -> None:
-    """`applies` takes the VariableBuilder and the value that its `method` is about to wrap."""
+def _set_during(dynamo: Any, method: str, setting: str, applies: Callable[[Any, Any], bool]) -> bool:
+    """`applies` takes the VariableBuilder and the value that its `method` wraps. False if torch lacks a part."""
     builder_class, config = getattr(dynamo, "VariableBuilder", None), getattr(dynamo, "config", None)
     wrap = getattr(builder_class, method, None)
     if wrap is None or config is None or not hasattr(config, setting):
-        return
+        return False
 
     @functools.wraps(wrap)
     def wrap_with_setting(builder: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -29,6 +31,7 @@ def _set_during(dynamo: Any, method: str, setting: str, applies: Callable[[Any, 
             return wrap(builder, *arguments, **keywords)
 
     setattr(builder_class, method, wrap_with_setting)
+    return True
 
 
 def _is_reading_options(builder: Any, _value: float) -> bool:
@@ -40,7 +43,8 @@ def _is_reading_options(builder: Any, _value: float) -> bool:
 
 def admit(layer_class: type) -> None:
     def adapt(dynamo: Any) -> None:
-        _set_during(dynamo, "wrap_module", "allow_rnn", lambda _, module: isinstance(module, layer_class))
+        if not _set_during(dynamo, "wrap_module", "allow_rnn", lambda _, module: isinstance(module, layer_class)):
+            warn_of_missing("VariableBuilder.wrap_module with allow_rnn", "compiling a layer into one graph", _BUILDER)
         _set_during(dynamo, "wrap_symfloat", "specialize_float", _is_reading_options)
 
-    when_imported("torch._dynamo.variables.builder", adapt)
+    when_imported(_BUILDER, adapt)

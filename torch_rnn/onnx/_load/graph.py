@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from torch_rnn._onnx_file import Array, File
-from torch_rnn._onnx_operators import OPERATORS, Call
+from torch_rnn.onnx._load.constants import OPERATORS, Call
+from torch_rnn.onnx._load.file import Array, File
 
 _DEEPEST = 64  # subgraphs and function calls within each other
 _MOST_CALLED = 200_000  # nodes and names that function calls add, since a small file can nest them without end
