@@ -1,4 +1,4 @@
-"""The equations once more, for comparison: a row and a step at a time, sharing nothing with the package."""
+"""The equations once more, for comparison: a step at a time, sharing nothing with the package."""
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +20,8 @@ DEFAULTS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
 
 
 def standardise(x):
-    centred = x - x.mean()
-    return centred / (centred.square().mean() + 1e-5).sqrt()
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt()
 
 
 class Direction:
@@ -45,14 +45,14 @@ class Direction:
             x = x.clamp(-self.layer.clip, self.layer.clip)
         return FUNCTIONS[name.lower()](x, *numbers)
 
-    def affine(self, matrix, vector, side, rows=slice(None)):
-        result = matrix[rows] @ vector
+    def affine(self, matrix, vectors, side, rows=slice(None)):
+        result = vectors @ matrix[rows].T
         if self.layer.layer_norm:
             result = standardise(result) * self.get("gain_" + side)[rows]
         return result + self.get("bias_" + side)[rows] if self.layer.bias else result
 
     def step(self, x, h, c, fed):
-        """`fed` is h after recurrent dropout."""
+        """All are [B, width]. `fed` is h after recurrent dropout."""
         u = self.affine(self.get("weight_ih"), x, "ih")
         if self.kind == "LSTM":
             return self.lstm(u + self.affine(self.R, fed, "hh"), c)
@@ -63,36 +63,36 @@ class Direction:
         return self.activate(0, u + self.R * fed + (self.get("bias_hh") if self.layer.bias else 0)), None
 
     def lstm(self, gates, c):
-        i, f, g, o = gates.chunk(4)
+        i, f, g, o = gates.chunk(4, -1)
         peep_i, peep_f, peep_o = self.get("weight_ch").chunk(3) if self.layer.peephole else (0, 0, 0)
         i = self.activate(0, i + peep_i * c)
         f = 1 - i if self.layer.input_forget else self.activate(0, f + peep_f * c)
         c = f * c + i * self.activate(1, g)
         shown = standardise(c) * self.get("gain_c") + self.get("shift_c") if self.layer.layer_norm else c
         h = self.activate(0, o + peep_o * c) * self.activate(2, shown, clipped=False)
-        return self.get("weight_hr") @ h if self.layer.proj_size else h, c
+        return h @ self.get("weight_hr").T if self.layer.proj_size else h, c
 
     def gru(self, u, h, fed):
-        gates, candidate = slice(0, 2 * len(h)), slice(2 * len(h), None)
+        gates, candidate = slice(0, 2 * h.shape[-1]), slice(2 * h.shape[-1], None)
         v = self.affine(self.R, fed, "hh", slice(None) if self.layer.reset_after else gates)
-        r, z = self.activate(0, u[gates] + v[gates]).chunk(2)
-        past = r * v[candidate] if self.layer.reset_after else self.affine(self.R, r * fed, "hh", candidate)
-        return z * h + (1 - z) * self.activate(1, u[candidate] + past)
+        r, z = self.activate(0, u[:, gates] + v[:, gates]).chunk(2, -1)
+        past = r * v[:, candidate] if self.layer.reset_after else self.affine(self.R, r * fed, "hh", candidate)
+        return z * h + (1 - z) * self.activate(1, u[:, candidate] + past)
 
 
-def scan_row(direction, backwards, x, h, c, active, reset, kept, factors):
-    """Returns the output, h and c of each step as lists, then the final h and c."""
-    steps = len(x)
+def scan(direction, backwards, x, h, c, active, reset, kept, factors):
+    """Returns the output, h and c of each step, then the final h and c. The flags are [T, B, 1]."""
+    steps, x = len(x), x.unbind()
     outputs, hs, cs = [None] * steps, [None] * steps, [None] * steps
     for t in reversed(range(steps)) if backwards else range(steps):
         later = t + 1 if backwards else t
-        if later < steps and reset[later] and active[later]:
-            h, c = torch.zeros_like(h), torch.zeros_like(c)
-        if active[t]:
-            new_h, new_c = direction.step(x[t], h, c, h * factors)
-            h, c = kept[t] * h + (1 - kept[t]) * new_h, c if new_c is None else new_c
-        outputs[t], hs[t], cs[t] = h if active[t] else torch.zeros_like(h), h, c
-    return outputs, hs, cs, h, c
+        if later < steps and (cut := reset[later] & active[later]).any():
+            h, c = h.where(~cut, 0), c.where(~cut, 0)
+        new_h, new_c = direction.step(x[t], h, c, h * factors)
+        h = (kept[t] * h + (1 - kept[t]) * new_h).where(active[t], h)
+        c = c if new_c is None else new_c.where(active[t], c)
+        outputs[t], hs[t], cs[t] = h.where(active[t], 0), h, c
+    return torch.stack(outputs), torch.stack(hs), torch.stack(cs), h, c
 
 
 def run(layer, x, hx=None, *, active=None, reset=None, zoneout=0.0, recurrent=1.0, between=1.0, weight_hh=None):
@@ -110,10 +110,8 @@ def run(layer, x, hx=None, *, active=None, reset=None, zoneout=0.0, recurrent=1.
 
     hx = [hx] if torch.is_tensor(hx) else list(hx or [x.new_zeros(scans, rows, size)])
     hx += [x.new_zeros(scans, rows, layer.hidden_size)]
-    active, reset = (
-        filled(1 if active is None else active, steps, rows),
-        filled(0 if reset is None else reset, steps, rows),
-    )
+    active = filled(1 if active is None else active, steps, rows).bool()[..., None]
+    reset = filled(0 if reset is None else reset, steps, rows).bool()[..., None]
     zoneout, recurrent = filled(zoneout, scans, steps, rows, size), filled(recurrent, scans, rows, size)
     between = filled(between, layer.num_layers - 1, steps, rows, sides * size)
 
@@ -122,16 +120,8 @@ def run(layer, x, hx=None, *, active=None, reset=None, zoneout=0.0, recurrent=1.
         for side in range(sides):
             k = depth * sides + side
             direction = Direction(layer, depth, side, weight_hh and weight_hh[k])
-            by_row = [
-                scan_row(
-                    direction,
-                    layer.reverse or side == 1,
-                    *(x[:, b], hx[0][k, b], hx[1][k, b], active[:, b], reset[:, b], zoneout[k, :, b], recurrent[k, b]),
-                )
-                for b in range(rows)
-            ]
-            sequences = [torch.stack([torch.stack(row[i]) for row in by_row], 1) for i in range(3)]
-            collected.append(sequences + [torch.stack([row[i] for row in by_row]) for i in (3, 4)])
+            backwards = layer.reverse or side == 1
+            collected.append(scan(direction, backwards, x, hx[0][k], hx[1][k], active, reset, zoneout[k], recurrent[k]))
         x = torch.cat([each[0] for each in collected[-sides:]], -1)
         if depth + 1 < layer.num_layers:
             x = x * between[depth]

@@ -66,13 +66,12 @@ def assert_close(actual, expected, tolerance=1e-10):
     actual, expected = flat(actual), flat(expected)
     assert len(actual) == len(expected)
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        scale = max(1.0, theirs.detach().nan_to_num(0, 0, 0).abs().max().item()) if theirs.numel() else 1.0
+        ours, theirs = ours.detach().to(theirs.dtype), theirs.detach()
+        scale = max(1.0, theirs.nan_to_num(0, 0, 0).abs().max().item()) if theirs.numel() else 1.0
+        if ours.shape == theirs.shape and ((ours - theirs).abs() <= tolerance * scale).all():
+            continue  # torch's own check takes several times as long
         torch.testing.assert_close(
-            ours.to(theirs.dtype),
-            theirs,
-            rtol=0,
-            atol=tolerance * scale,
-            msg=lambda text, i=index: f"tensor {i}: {text}",
+            ours, theirs, rtol=0, atol=tolerance * scale, msg=lambda text, i=index: f"tensor {i}: {text}"
         )
 
 
