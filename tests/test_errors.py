@@ -196,7 +196,7 @@ def test_a_bad_call_through_torch_ops(operator, arguments, message):
         ("gru", {"nonlinearity": "relu"}, "nonlinearity is for the RNN and the IndRNN only"),
         ("lstm", {"reset_after": False}, "reset_after is for the GRU only"),
         ("rnn", {"reset_after": False}, "reset_after is for the GRU only"),
-        ("gru", {"input_forget": True}, "are for the LSTM only"),
+        ("gru", {"input_forget": True}, "input_forget is for the LSTM only"),
     ],
 )
 def test_the_fused_operator_refuses_another_cells_option(cell, option, message):

@@ -137,7 +137,7 @@ def _make_stock(module: Any) -> None:
         state["mode"] = module.mode
     for name in (*module._option_names, "forget_bias", "_assigned", "_hidden_options"):
         if name in _options.OF_TORCH and name not in submodules(module):
-            state[name] = keywords.get(name, _options.OF_TORCH[name])
+            state[name] = keywords.get(name, _options.DEFAULTS[name])
         else:
             state.pop(name, None)
     _set_class(module, stock)

@@ -21,7 +21,7 @@ def options_of(layer: OperatorModule) -> dict[str, Any]:
     """An option that was assigned after the layer was made may have any type that the operators convert."""
 
     def plain(name: str, value: Any) -> Any:
-        is_flag = isinstance(_options.DEFAULTS.get(name, False), bool)
+        is_flag = _options.TYPES.get(name, "bool") == "bool"
         return bool(value) if is_flag else _options.checked("Plan", name, value)
 
     return {"cell": layer._cell} | {name: plain(name, value) for name, value in layer._keywords().items()}

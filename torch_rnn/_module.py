@@ -54,7 +54,8 @@ class Recurrent(OperatorModule):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls._is_stock = cls.__module__.startswith("torch_rnn.")
-        if "_option_names" in vars(cls):
+        if cls._is_stock and "_cell" in vars(cls):
+            cls._option_names = _options.names_of(cls._cell, cls._single_step)
             for name in (*cls._option_names, "forget_bias"):
                 setattr(cls, name, _options.Default(name))
             cls._defaults = tuple((name, _options.DEFAULTS[name], vars(cls)[name]) for name in cls._option_names)
@@ -70,21 +71,20 @@ class Recurrent(OperatorModule):
             setattr(self, name, _options.as_int(title, name, size))
             if size < least:
                 raise ValueError(f"{title}: {name} must be at least {least}, got {size}")
+        foreign = {}  # torch.nn's constructors all have proj_size; the operator refuses it where it has no meaning
         for name, value in options.items():
             if value is _options.UNSET:
                 continue
             if name == "proj_size" and name not in self._option_names:
-                if value != 0:
-                    raise ValueError(f"{title}: proj_size is for the LSTM only, got {value!r}")
+                foreign[name] = 0 if value == 0 else _options.checked(title, name, value)
             elif name not in self._option_names and (name, self._cell) != ("forget_bias", "lstm"):
                 raise TypeError(f"{title}() got an unexpected keyword argument {name!r}")
             vars(self)[name] = _options.checked(title, name, value)
         if self.forget_bias is not None and (not self.bias or self._keywords().get("input_forget")):
             raise ValueError(f"{title}: forget_bias needs a forget gate's bias, so bias=True and input_forget=False")
 
-        self._flat_weights_names, shapes = operators._list_weights(
-            self.input_size, self.hidden_size, cell=self._cell, single_step=self._single_step, **self._keywords()
-        )
+        keywords = {"cell": self._cell, "single_step": self._single_step, **self._keywords(), **foreign}
+        self._flat_weights_names, shapes = operators._list_weights(self.input_size, self.hidden_size, **keywords)
         for name, shape in zip(self._flat_weights_names, shapes, strict=True):
             self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
 

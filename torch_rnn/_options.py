@@ -1,42 +1,29 @@
-"""The modules' options: their defaults and their types. Ranges and combinations are checked in C++."""
+"""The modules' options: their defaults and their types, from the table in C++, which also checks their values."""
 
 import numbers
 import operator
 from typing import Any, TypedDict
 
+from torch_rnn import _C
 from torch_rnn._calls import Activations
 from torch_rnn._torch.modules import submodules
 
-# These are the operators' defaults too.
-OF_TORCH: dict[str, Any] = {
-    "num_layers": 1,
-    "bias": True,
-    "batch_first": False,
-    "dropout": 0.0,
-    "bidirectional": False,
-    "proj_size": 0,
-    "nonlinearity": "tanh",
+_DECLARED = {
+    **_C.module_options(),
+    "activations": ("Activations", None),  # the operators take them as text
+    "forget_bias": ("float?", None),  # only initial values depend on it, so no operator takes it
 }
-DEFAULTS: dict[str, Any] = {
-    **OF_TORCH,
-    "backend": "auto",
-    "reverse": False,
-    "layer_norm": False,
-    "zoneout": 0.0,
-    "weight_dropout": 0.0,
-    "recurrent_dropout": 0.0,
-    "activations": None,
-    "clip": None,
-    "forget_bias": None,
-    "peephole": False,
-    "input_forget": False,
-    "reset_after": True,
-}
+TYPES = {name: kind for name, (kind, _) in _DECLARED.items()}  # as schemas spell them
+DEFAULTS: dict[str, Any] = {name: default for name, (_, default) in _DECLARED.items()}
+
+_OF_TORCHS_STACKS = ("proj_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")  # as it prints them
+OF_TORCH = (*_OF_TORCHS_STACKS, "nonlinearity")
 
 # As a constructor's default, it leaves the option to the class, where a subclass may have set it.
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "<default>"})()
 
 
+# The constructors' keywords, for type checkers only.
 class CellOptions(TypedDict, total=False):
     backend: str
     layer_norm: bool
@@ -66,6 +53,12 @@ class Default:
         return DEFAULTS[self.name]
 
 
+def names_of(cell: str, single_step: bool) -> tuple[str, ...]:
+    """The options that the operator takes, torch.nn's first."""
+    names = _C.option_names(cell, single_step)
+    return tuple(dict.fromkeys([*(name for name in _OF_TORCHS_STACKS if name in names), *names]))
+
+
 def as_int(title: str, name: str, value: Any) -> int:
     try:
         return operator.index(value)
@@ -75,17 +68,17 @@ def as_int(title: str, name: str, value: Any) -> int:
 
 def checked(title: str, name: str, value: Any) -> Any:
     """`value` as the plain type that the operators take."""
-    default = DEFAULTS[name]
-    if name == "activations" or (value is None and default is None):
+    kind = TYPES[name]
+    if kind == "Activations" or (value is None and kind == "float?"):
         return value
-    if isinstance(default, bool):
+    if kind == "bool":
         # torch.nn is strict about those two only.
         if isinstance(value, bool) or (name not in ("bias", "batch_first") and value in (0, 1, None)):
             return bool(value)
         expected = "a bool"
-    elif isinstance(default, int):
+    elif kind == "int":
         return as_int(title, name, value)
-    elif isinstance(default, str):
+    elif kind == "str":
         if isinstance(value, str):
             return value
         expected = "a str"

@@ -11,7 +11,6 @@ from torch_rnn import _calls, _fx, _module, _options
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 
-_OPTIONS = ("bias", *_options.CellOptions.__annotations__)
 _BIASES = ("bias_ih", "bias_hh")
 
 
@@ -61,7 +60,6 @@ class LSTMCell(_Cell, nn.LSTMCell):
     """`torch.nn.LSTMCell`."""
 
     _cell = "lstm"
-    _option_names = (*_OPTIONS, "peephole", "input_forget")
 
     peephole: bool
     input_forget: bool
@@ -87,7 +85,6 @@ class GRUCell(_Cell, nn.GRUCell):
     """`torch.nn.GRUCell`."""
 
     _cell = "gru"
-    _option_names = (*_OPTIONS, "reset_after")
 
     reset_after: bool
 
@@ -109,7 +106,6 @@ class RNNCell(_Cell, nn.RNNCell):
     """`torch.nn.RNNCell`."""
 
     _cell = "rnn"
-    _option_names = (*_OPTIONS, "nonlinearity")
 
     nonlinearity: str
 

@@ -15,9 +15,7 @@ from torch_rnn._torch.weight_list import WeightList
 
 __all__ = ["GRU", "LSTM", "RNN", "IndRNN"]
 
-_SHARED = ("num_layers", "bias", "batch_first", "dropout", "bidirectional")
-_TORCH_OPTIONS = (*_SHARED, "proj_size")  # in the order of the constructors
-_OPTIONS = (*_SHARED, *_options.LayerOptions.__annotations__)
+_TORCH_OPTIONS = ("num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size")  # by position
 _GATES = {"lstm": 4, "gru": 3, "rnn": 1, "indrnn": 1}
 _CALL_KEYWORDS = ("lengths", "mask", "reset", "return_states")  # in the order of forward
 
@@ -111,7 +109,6 @@ class LSTM(_Layer, nn.LSTM):
     """`torch.nn.LSTM`, with more options after `dtype`. docs/reference.md defines them."""
 
     _cell = "lstm"
-    _option_names = ("proj_size", *_OPTIONS, "peephole", "input_forget")
 
     mode = "LSTM"
     peephole: bool
@@ -146,7 +143,6 @@ class GRU(_Layer, nn.GRU):
     """`torch.nn.GRU`, with more options after `dtype`. docs/reference.md defines them."""
 
     _cell = "gru"
-    _option_names = (*_OPTIONS, "reset_after")
 
     mode = "GRU"
     reset_after: bool
@@ -174,8 +170,6 @@ class GRU(_Layer, nn.GRU):
 
 
 class _SingleGateLayer(_Layer):
-    _option_names = (*_OPTIONS, "nonlinearity")
-
     nonlinearity: str
 
     def __init__(

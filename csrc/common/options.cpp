@@ -5,6 +5,7 @@
 #include <array>
 #include <limits>
 
+#include "common/option_table.h"
 #include "common/rules.h"
 
 namespace torch_rnn {
@@ -68,21 +69,16 @@ std::string Options::weight_name(Role role, int64_t scan) const {
 
 void Options::check() const {
   constexpr int64_t kMostLayers = 1 << 20;  // keeps products of counts far from overflow
-  const bool has_c = shape().states > 1;
+  check_cell_takes_options(*this);
   TORCH_CHECK_VALUE(num_layers > 0 && num_layers <= kMostLayers, title(), ": num_layers must lie in [1, ", kMostLayers,
                     "], got ", num_layers);
   TORCH_CHECK_VALUE(!single_step || scans() == 1, title(), ": a single step has one layer and one direction");
   TORCH_CHECK_VALUE(proj_size >= 0, title(), ": proj_size must not be negative, got ", proj_size);
-  TORCH_CHECK_VALUE(has_c || (proj_size == 0 && !peephole && !input_forget), title(),
-                    ": proj_size, peephole and input_forget are for the LSTM only");
   TORCH_CHECK_VALUE(!(reverse && bidirectional), title(),
                     ": reverse=True makes a single direction run backwards, so it cannot go with bidirectional=True");
   TORCH_CHECK_VALUE(!clip || *clip > 0, title(), ": clip must be positive or None, got ", clip.value_or(0));
   TORCH_CHECK_VALUE(nonlinearity == "tanh" || nonlinearity == "relu", title(),
                     ": nonlinearity must be 'tanh' or 'relu', got '", nonlinearity, "'");
-  TORCH_CHECK_VALUE(nonlinearity == "tanh" || shape().gates == 1, title(),
-                    ": nonlinearity is for the RNN and the IndRNN only, got '", nonlinearity, "'; use activations");
-  TORCH_CHECK_VALUE(reset_after || cell == "gru", title(), ": reset_after is for the GRU only");
   TORCH_CHECK_VALUE(nonlinearity == "tanh" || activations.empty(), title(),
                     ": give either nonlinearity or activations, got '", nonlinearity, "' and '", activations, "'");
   TORCH_CHECK_VALUE(backend == "auto" || backend == "cpu" || backend == "composite" || backend == "cudnn" ||

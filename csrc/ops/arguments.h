@@ -1,5 +1,4 @@
-// Between a boxed operator's stack and a Call. Arguments are matched to fields by name, so an option is spelt out only
-// in `Options`, in one table here, and in the schemas that offer it.
+// Between a boxed operator's stack and a Call. Arguments are matched to the rows of the option table by name.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

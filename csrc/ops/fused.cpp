@@ -6,6 +6,9 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include <set>
+
+#include "common/option_table.h"
 #include "cuda/cudnn.h"
 #include "cuda/products.h"
 #include "ops/arguments.h"
@@ -97,22 +100,35 @@ void scan_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   stack->emplace_back(job.backward(saved, result_grads, wanted));
 }
 
-// Exported programs store these schemas. They may only grow, by trailing keywords with defaults. No keyword may be an
-// int: AOTInductor up to torch 2.14 at least miscounts those that have their default.
-constexpr const char* kScanArguments =
-    "Tensor input, Tensor[] hx, Tensor[] weights, Tensor? lengths=None, Tensor? mask=None, Tensor? reset=None, "
-    "Tensor? batch_sizes=None, Tensor? sorted_indices=None, Tensor? dropout_mask=None, Tensor? zoneout_mask=None, "
-    "Tensor? recurrent_mask=None, int num_layers=1, int proj_size=0, *, str cell='lstm', str backend='auto', "
-    "bool bias=True, bool bidirectional=False, bool reverse=False, bool layer_norm=False, bool peephole=False, "
-    "bool input_forget=False, bool reset_after=True, str nonlinearity='tanh', str activations='', float? clip=None, "
-    "float zoneout=0., bool return_output=True, bool return_states=False)";
+// Exported programs store these schemas, so the first release's arguments keep their order, and the table's later rows
+// follow as keywords. No keyword may be an int: AOTInductor up to torch 2.14 at least miscounts those that have their
+// default.
+std::string scan_arguments() {
+  std::string text = "Tensor input, Tensor[] hx, Tensor[] weights";
+  std::set<std::string_view> declared;
+  const auto declare = [&](std::initializer_list<std::string_view> names) {
+    for (const std::string_view name : names) {
+      if (declared.insert(name).second) text.append(", ").append(find_argument(name)->declaration());
+    }
+  };
+  declare({"lengths", "mask", "reset", "batch_sizes", "sorted_indices", "dropout_mask", "zoneout_mask",
+           "recurrent_mask", "num_layers", "proj_size"});
+  text += ", *";
+  declare({"cell", "backend", "bias", "bidirectional", "reverse", "layer_norm", "peephole", "input_forget",
+           "reset_after", "nonlinearity", "activations", "clip", "zoneout", "return_output", "return_states"});
+  for (const Argument& argument : argument_table()) {
+    if (argument.has(kOfEngines)) declare({argument.name});
+  }
+  return text + ")";
+}
 
 TORCH_LIBRARY_FRAGMENT(torch_rnn, library) {
+  const std::string arguments = scan_arguments();
   const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
-  library.def(c10::str("_scan(", kScanArguments, " -> Tensor[]").c_str(), tags);
-  library.def(c10::str("_scan_and_save(", kScanArguments, " -> (Tensor[], Tensor[])").c_str(), tags);
+  library.def(c10::str("_scan(", arguments, " -> Tensor[]").c_str(), tags);
+  library.def(c10::str("_scan_and_save(", arguments, " -> (Tensor[], Tensor[])").c_str(), tags);
   const char* backward_arguments = "Tensor?[] result_grads, Tensor[] saved, bool[] wanted, ";
-  library.def(c10::str("_scan_backward(", backward_arguments, kScanArguments, " -> Tensor[]").c_str(), tags);
+  library.def(c10::str("_scan_backward(", backward_arguments, arguments, " -> Tensor[]").c_str(), tags);
   using torch::CppFunction;
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
     library.impl("_scan", torch::dispatch(key, CppFunction::makeFromBoxedFunction<scan>()));

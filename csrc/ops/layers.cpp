@@ -6,6 +6,7 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/zeros.h>
 
+#include "common/option_table.h"
 #include "common/sequences.h"
 #include "cpu/instruction_sets.h"
 #include "ops/arguments.h"
@@ -187,12 +188,27 @@ std::vector<WeightSpec> weights_of(const Options& options, int64_t inputs, int64
   return weights;
 }
 
-// The operator's name gives the cell: "torch_rnn::lstm", "torch_rnn::lstm_cell".
+struct LayerOperator {
+  const char* name;
+  const char* cell;
+  bool single_step = false;
+};
+
+constexpr std::array kLayerOperators{
+    LayerOperator{"lstm", "lstm"},
+    LayerOperator{"gru", "gru"},
+    LayerOperator{"rnn", "rnn"},
+    LayerOperator{"indrnn", "indrnn"},
+    LayerOperator{"lstm_cell", "lstm", true},
+    LayerOperator{"gru_cell", "gru", true},
+    LayerOperator{"rnn_cell", "rnn", true},
+};
+
+template <size_t kIndex>
 void layer_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Call call = pop_call(op, *stack);
-  const std::string_view name = std::string_view(op.schema().name()).substr(std::string_view("torch_rnn::").size());
-  call.options.cell = name.substr(0, name.find('_'));
-  call.options.single_step = name.ends_with("_cell");
+  call.options.cell = kLayerOperators[kIndex].cell;
+  call.options.single_step = kLayerOperators[kIndex].single_step;
   stack->emplace_back(run_public(call));
 }
 
@@ -224,35 +240,33 @@ void list_weights_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack
   torch::jit::push(*stack, names, shapes);
 }
 
-// Programs and exported models rely on these schemas. They may only grow, by trailing keywords with defaults.
-// `_build` is not read: it puts the library's version into a traced graph, and so into the compile cache's key.
+// The keywords of one cell's operator, or with a null `cell` those of all. Programs and exported models rely on these
+// schemas. `_build` is not read: it puts the library's version into a traced graph, and so into the compile cache's
+// key.
+std::string keywords_of(const char* cell, bool single_step) {
+  std::string text = "str _build=''";
+  for (const Argument& argument : argument_table()) {
+    if (argument.has(single_step ? kOfSteps : kOfLayers) && (cell == nullptr || argument.is_for(cell)))
+      text.append(", ").append(argument.declaration());
+  }
+  return text;
+}
+
 constexpr const char* kTensors = "(Tensor input, Tensor[] hx, Tensor[] weights, *, ";
-constexpr const char* kCellOptions =
-    "str _build='', str backend='auto', bool bias=True, bool layer_norm=False, str activations='', float? clip=None";
-constexpr const char* kScanOptions =
-    ", Tensor? lengths=None, Tensor? mask=None, Tensor? reset=None, Tensor? batch_sizes=None, "
-    "Tensor? sorted_indices=None, Tensor? zoneout_mask=None, int num_layers=1, bool bidirectional=False, "
-    "bool reverse=False, bool batch_first=False, bool training=False, float dropout=0., float zoneout=0., "
-    "float weight_dropout=0., float recurrent_dropout=0., bool return_states=False";
-constexpr const char* kLstmOptions = ", bool peephole=False, bool input_forget=False";
-constexpr const char* kProjection = ", int proj_size=0";
-constexpr const char* kGruOptions = ", bool reset_after=True";
-constexpr const char* kRnnOptions = ", str nonlinearity='tanh'";
+
+template <size_t kIndex>
+void define_layer(torch::Library& library) {
+  const LayerOperator& op = kLayerOperators[kIndex];
+  define_public<layer_kernel<kIndex>>(library, op.name,
+                                      c10::str(kTensors, keywords_of(op.cell, op.single_step), ") -> Tensor[]"));
+}
 
 TORCH_LIBRARY(torch_rnn, library) {
-  const auto define = [&](const char* name, const auto&... options) {
-    define_public<layer_kernel>(library, name, c10::str(kTensors, kCellOptions, options..., ") -> Tensor[]"));
-  };
-  define("lstm", kScanOptions, kLstmOptions, kProjection);
-  define("gru", kScanOptions, kGruOptions);
-  define("rnn", kScanOptions, kRnnOptions);
-  define("indrnn", kScanOptions, kRnnOptions);
-  define("lstm_cell", kLstmOptions);
-  define("gru_cell", kGruOptions);
-  define("rnn_cell", kRnnOptions);
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    (define_layer<kIndex>(library), ...);
+  }(std::make_index_sequence<kLayerOperators.size()>());
 
-  const std::string any_options = c10::str("str cell, bool single_step=False, ", kCellOptions, kScanOptions,
-                                           kLstmOptions, kProjection, kGruOptions, kRnnOptions);
+  const std::string any_options = "str cell, bool single_step=False, " + keywords_of(nullptr, false);
   define_public<explain>(library, "_explain", c10::str(kTensors, any_options, ") -> (str, str)"));
   define_public<list_weights_kernel>(
       library, "_list_weights",

@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 
+#include "common/option_table.h"
 #include "cuda/products.h"
 #include "ops/proof.h"
 
@@ -51,23 +52,31 @@ std::vector<Engine> candidates_for(const Call& call, Engine by_rule, bool may_ru
   return engines;
 }
 
-std::string key_of(const Call& call, bool trains, const std::vector<Engine>& candidates) {
+// The call as the fused operator will see it, since `explain` comes before the masks are drawn. Any tensor stands for
+// one.
+Call as_measured(Call call) {
   const Options& options = call.options;
+  if (options.training && options.dropout > 0 && options.num_layers > 1) call.dropout_mask = call.input;
+  if (options.training && options.recurrent_dropout > 0) call.recurrent_mask = call.input;
+  if (options.training && options.zoneout > 0) call.zoneout_mask = call.input;
+  call.options.backend = "auto";  // the candidates say all that matters of it
+  return call;
+}
+
+std::string key_of(const Call& call, bool trains, const std::vector<Engine>& candidates) {
   std::ostringstream key;
   const auto add = [&key](const auto&... parts) { ((key << parts << ' '), ...); };
   const auto size_class = [](int64_t size) { return std::bit_ceil(static_cast<uint64_t>(size)); };
   add(call.input.device(), call.input.scalar_type(), cuda::allows_tf32(), trains, call.input.size(-1));
   add(size_class((call.is_packed() ? call.batch_sizes : call.input).size(0)), size_class(call.hx.front().size(1)));
-  add(call.hx.front().size(2), call.hx.back().size(2), static_cast<int>(options.kind()), options.num_layers,
-      options.bidirectional, options.bias, options.layer_norm, options.peephole, options.input_forget,
-      options.nonlinearity, options.activations, options.clip.has_value(), options.return_states);
-  for (const Tensor* tensor : {&call.lengths, &call.mask, &call.reset, &call.batch_sizes}) {
-    add(tensor->defined());
+  for (const Tensor& state : call.hx) add(state.size(2));
+  const Call measured = as_measured(call);
+  for (const Argument& argument : argument_table()) {
+    if (!argument.has(kOfEngines) || !argument.is_set(measured)) continue;
+    // A rate or a bound takes the same time whatever its value.
+    const c10::IValue value = argument.get(measured);
+    add(argument.name, value.isDouble() || value.isTensor() ? c10::IValue() : value);
   }
-  add(options.reverse, options.return_output, options.zoneout > 0 || call.zoneout_mask.defined());
-  // `explain` comes before the masks are drawn.
-  add(call.dropout_mask.defined() || (options.training && options.dropout > 0 && options.num_layers > 1));
-  add(call.recurrent_mask.defined() || (options.training && options.recurrent_dropout > 0));
   for (const Engine engine : candidates) add(backend_name(engine));
   return key.str();
 }

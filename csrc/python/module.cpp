@@ -54,6 +54,7 @@ py::dict choose_tiling(int processors, int shared_bytes, int64_t hidden, int64_t
 PYBIND11_MODULE(_C, module) {
   torch_rnn::bind_plans(module);
   torch_rnn::bind_eager_calls(module);
+  torch_rnn::bind_options(module);
   torch_rnn::bind_stock_layers(module);
   module.def("instruction_set", [] { return cpu::active_instruction_set().name; });
   module.def("runnable_instruction_sets", cpu::runnable_instruction_sets);

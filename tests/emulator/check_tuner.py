@@ -86,6 +86,9 @@ def test_a_size_class_and_a_configuration_have_their_own_result(tuning):
     assert measures(lstm(bidirectional=True), sequence())
     assert measures(lstm(), sequence(), lengths=[1, 2, 6])
     assert measures(lstm().float(), sequence().float())
+    assert measures(lstm(clip=1.0), sequence())
+    assert not measures(lstm(clip=2.0), sequence())
+    assert measures(lstm(clip=1.0, peephole=True), sequence())
     assert not measures(lstm(proj_size=2, zoneout=0.1), sequence())  # only one backend can run it
     assert not measures(lstm(backend="stepwise"), sequence(1, 1))
 
