@@ -131,6 +131,16 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+@contextlib.contextmanager
+def unknown_option():
+    """Adds a row named "unknown" to the table of options. It differs from its default where bias=False."""
+    torch_rnn._C._testing.set_unknown_option(True)
+    try:
+        yield
+    finally:
+        torch_rnn._C._testing.set_unknown_option(False)
+
+
 def run_python(*arguments, cwd=ROOT, **variables):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
     command = [sys.executable, *map(str, arguments)]

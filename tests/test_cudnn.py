@@ -109,9 +109,9 @@ def test_autocast_gives_the_dtype_that_it_names():
 @pytest.mark.parametrize(
     ("options", "shape", "arguments", "reason"),
     [
-        ({"layer_norm": True}, (5, 2), {}, "only the layers and options that torch.nn has"),
-        ({"recurrent_dropout": 0.1}, (5, 2), {}, "only the layers and options that torch.nn has"),
-        ({}, (5, 2), {"reset": torch.ones(5, 2)}, "only the layers and options that torch.nn has"),
+        ({"layer_norm": True}, (5, 2), {}, "cuDNN cannot take layer_norm=True"),
+        ({"recurrent_dropout": 0.1}, (5, 2), {}, "cuDNN cannot take recurrent_dropout"),
+        ({}, (5, 2), {"reset": torch.ones(5, 2)}, "cuDNN cannot take reset"),
         ({}, (0, 2), {}, "no empty input"),
         ({}, (5, 0), {}, "no empty input"),
         ({}, (65_536, 1), {}, "at most 65,535 steps"),

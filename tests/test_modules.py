@@ -191,14 +191,6 @@ def test_the_functions_equal_the_layers(kind):
     assert_identical(function(x, None, list(layer.parameters()), lengths=[5, 2], **options), layer(x, lengths=[5, 2]))
 
 
-@pytest.mark.parametrize("kind", [*ALL_KINDS, "LSTMCell", "GRUCell", "RNNCell"])
-def test_a_modules_defaults_are_its_operators(kind):
-    module = getattr(torch_rnn, kind)
-    schema = getattr(torch.ops.torch_rnn, kind.lower().replace("cell", "_cell")).default._schema
-    defaults = {argument.name: argument.default_value for argument in schema.arguments} | {"activations": None}
-    assert {name: getattr(module, name) for name in module._option_names}.items() <= defaults.items()
-
-
 def test_a_subclass_may_name_a_submodule_like_an_option():
     class Normalised(torch_rnn.GRU):
         batch_first = True

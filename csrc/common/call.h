@@ -42,16 +42,6 @@ struct Call {
 
   bool is_packed() const { return batch_sizes.defined(); }
 
-  // Whether it asks for nothing that torch.nn lacks, other than lengths.
-  bool is_plain() const {
-    const bool plain_cell = options.cell != "indrnn" && options.reset_after && !options.layer_norm &&
-                            !options.peephole && !options.input_forget && options.activations.empty() && !options.clip;
-    const bool plain_scan = !options.reverse && !options.return_states && options.zoneout == 0 &&
-                            (options.recurrent_dropout == 0 || !options.training);
-    return plain_cell && plain_scan && !mask.defined() && !reset.defined() && !zoneout_mask.defined() &&
-           !recurrent_mask.defined();
-  }
-
   // Input, states and weights: the order in which gradients are listed.
   Tensors differentiable() const {
     Tensors list{input};

@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/route.h"
 #include "common/sequences.h"
 #include "composite/engine.h"
 
@@ -67,8 +68,12 @@ Tensors run_layers(const Call& call, const Tensors& hx) {
 }  // namespace
 
 bool torch_has(const Call& call) {
+  static const Route route(
+      "torch's kernels", {"lstm", "gru", "rnn"},
+      {"single_step", "bias", "num_layers", "bidirectional", "batch_first", "proj_size", "nonlinearity", "training",
+       "dropout", "weight_dropout", "batch_sizes", "sorted_indices", "return_output"});
   if (call.input.is_complex() && call.options.dropout > 0) return false;  // older releases cannot draw the masks
-  return call.is_plain() && !call.lengths.defined() && !TORCH_GUARD_OR_FALSE(call.input.sym_numel().sym_eq(0));
+  return route.obstacle(call) == nullptr && !TORCH_GUARD_OR_FALSE(call.input.sym_numel().sym_eq(0));
 }
 
 bool is_calling_torch() { return calling_torch; }

@@ -7,6 +7,7 @@
 #include <ATen/ops/cat.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "common/route.h"
 #include "cuda/library.h"
 #include "cuda/packing.h"
 #include "cuda/stack.h"
@@ -203,12 +204,16 @@ bool is_too_long_for_cudnn(const Call& call) {
 }
 
 const char* cudnn_obstacle(const Call& call) {
+  static const Route route(
+      "cuDNN", {"lstm", "gru", "rnn"},
+      {"single_step", "bias", "num_layers", "bidirectional", "batch_first", "proj_size", "nonlinearity", "training",
+       "dropout", "dropout_mask", "weight_dropout", "lengths", "batch_sizes", "sorted_indices", "return_output"});
   const auto& hooks = at::detail::getCUDAHooks();
   const bool is_real = call.input.is_cuda();
   const at::ScalarType dtype = call.input.scalar_type();
   if (is_real && !hooks.compiledWithCuDNN()) return "this torch has no cuDNN";
   if (!at::globalContext().userEnabledCuDNN()) return "torch.backends.cudnn.enabled is off";
-  if (!call.is_plain()) return "cuDNN has only the layers and options that torch.nn has, and lengths";
+  if (const char* obstacle = route.obstacle(call)) return obstacle;
   if (!has_fused_dtype(call.input)) return "cuDNN takes float64, float32, float16 and bfloat16 only";
   if (is_real && dtype == at::kBFloat16 && !hooks.supportsBFloat16RNNWithCuDNN()) {
     return "this cuDNN or this GPU has no bfloat16 RNN";

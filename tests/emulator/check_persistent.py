@@ -9,7 +9,7 @@ from cudnn_stand_ins import calls
 from emulated import controlled, device
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import ALL_KINDS, ROOT, assert_close, assert_identical, make, outcome, values
+from support import ALL_KINDS, ROOT, assert_close, assert_identical, make, outcome, unknown_option, values
 from test_matches_reference import Case
 
 import torch_rnn
@@ -130,7 +130,7 @@ def test_each_gradient_alone():
     ("options", "gpu", "reason"),
     [
         ({"dtype": torch.float64}, SMALL_GPU, "float32, float16 and bfloat16 only"),
-        ({"proj_size": 2}, SMALL_GPU, "one product in a step"),
+        ({"proj_size": 2}, SMALL_GPU, "cannot take proj_size"),
         ({"layer_norm": True}, SMALL_GPU, "layer_norm only where one block holds"),
         ({}, device(3, 26), "do not fit"),
         ({"bidirectional": True}, device(7, 26), "do not fit"),
@@ -146,6 +146,15 @@ def test_what_does_not_fit_is_refused_with_the_reason_and_never_starts(options, 
             with pytest.raises(RuntimeError, match=reason):
                 call(x)
         assert counts.launches == 0
+
+
+def test_an_unknown_option_is_refused():
+    layer, x = single("LSTM", 16, bias=False), values(2, 2, 3, dtype=torch.float32)
+    assert torch_rnn.explain(layer, x).backend == "persistent"
+    with unknown_option():
+        assert torch_rnn.explain(single("LSTM", 16), x).backend == "persistent"
+        with pytest.raises(RuntimeError, match="the persistent kernels cannot take unknown=False"):
+            layer(x)
 
 
 def test_the_fixed_rule_does_not_take_kernels_that_no_gpu_has_run():

@@ -21,9 +21,22 @@ from torch_rnn.onnx._node import Weights, fixed_size, run_node
 
 _Arguments = Mapping[str, Any]  # all of an operator's, by name
 
+
+# What can be exported. Any other cell is refused, and so is any other argument that differs from its default.
 _TITLES = {"lstm": "LSTM", "gru": "GRU", "rnn": "RNN", "indrnn": "IndRNN"}
 _NODES = {"lstm": "lstm", "gru": "gru", "rnn": "rnn", "indrnn": "rnn"}  # the node that computes each cell
-_INEXPRESSIBLE = ("layer_norm", "proj_size", "zoneout", "zoneout_mask", "reset", "return_states")
+_OF_LAYERS = {
+    *("input", "hx", "weights", "lengths", "mask", "_build", "backend", "training"),
+    *("num_layers", "bidirectional", "reverse", "batch_first", "bias"),
+    *("nonlinearity", "activations", "clip", "peephole", "input_forget", "reset_after"),
+}
+_OF_NODES = {
+    *("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P", "_build", "backend", "outputs"),
+    *("hidden_size", "direction", "layout", "activations", "activation_alpha", "activation_beta", "clip"),
+    *("input_forget", "linear_before_reset"),
+}
+_IN_EVAL_MODE = ("dropout", "weight_dropout", "recurrent_dropout")  # where they do nothing
+
 _DIRECTML_RANK = 4
 _RANKS = {"X": 3, "W": 3, "R": 3, "B": 2, "sequence_lens": 1, "initial_h": 3, "initial_c": 3, "P": 2}
 
@@ -33,16 +46,21 @@ def is_exporting() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def _refuse_inexpressible(title: str, given: _Arguments) -> None:
+def _refuse_unlisted(title: str, cell: str, listed: set[str], given: _Arguments, defaults: _Arguments) -> None:
     failure = f"{title}: cannot export to ONNX with"
-    if names := [name for name in _INEXPRESSIBLE if isinstance(given.get(name), Tensor) or given.get(name)]:
-        raise NotImplementedError(f"{failure} {' and '.join(names)}, which ONNX's recurrent nodes cannot express")
-    if given.get("training"):
-        rates = ["dropout"] * (given["num_layers"] > 1) + ["weight_dropout", "recurrent_dropout"]
-        if names := [name for name in rates if given[name]]:
-            raise NotImplementedError(f"{failure} {' and '.join(names)} in training mode; call eval() first")
-    if given.get("batch_sizes") is not None:
+    if cell not in _NODES:
+        raise NotImplementedError(f"{failure} the cell {cell!r}, which no recurrent node of ONNX computes")
+    others = [
+        name
+        for name, value in given.items()
+        if name not in listed and value is not None and (isinstance(value, Tensor) or value != defaults.get(name))
+    ]
+    if "batch_sizes" in others:
         raise NotImplementedError(f"{failure} packed input; pass padded input and lengths, or use dynamo=False")
+    if names := [name for name in others if name not in _IN_EVAL_MODE]:
+        raise NotImplementedError(f"{failure} {' and '.join(names)}, which ONNX's recurrent nodes cannot express")
+    if given.get("training") and (names := [name for name in others if name != "dropout" or given["num_layers"] > 1]):
+        raise NotImplementedError(f"{failure} {' and '.join(names)} in training mode; call eval() first")
 
 
 def _node_weights(cell: str, given: _Arguments, directions: int, hidden: int) -> list[Weights]:
@@ -196,7 +214,9 @@ def _rewritten(operator: Any, *arguments: Any, **keywords: Any) -> Any:
         x = given["x"]  # the TorchScript exporter would write a negative axis as it is
         return x.permute([axis + x.dim() * (axis < 0) for axis in given["dims"]]).contiguous()
     rewrite, cell = _REWRITES[operator]
-    _refuse_inexpressible(_TITLES[cell] + "Cell" * (rewrite is _cell), given)
+    title = _TITLES.get(cell, cell) + "Cell" * (rewrite is _cell)
+    listed = _OF_NODES if rewrite is _onnx_operator else _OF_LAYERS
+    _refuse_unlisted(title, cell, listed, given, dispatcher.defaults_of(operator))
     given = _with_each_tensor(_cast_for_autocast, given)
     with tracer.untraced():
         # Only for its checks. The results are unused, and on the CPU no loop is unrolled, which would fix the length.
