@@ -20,6 +20,9 @@ constexpr int64_t kMostSteps = 65535;
 // What each call of cuDNN keeps for backward, in this order.
 enum Kept : uint8_t { kInput, kWeightBuffer, kOutput, kReserve, kKeptCount };
 
+// An empty tensor of this dtype, which no other engine saves, ends the list.
+constexpr at::ScalarType kMarkDtype = at::kBool;
+
 Network network_of(const Call& call, const Units& units, int64_t first_layer, int64_t layers) {
   const Options& options = call.options;
   const int64_t rnn_mode = options.nonlinearity == "relu" ? 0 : 1;
@@ -229,17 +232,27 @@ PackedWeights pack_for_cudnn(const Call& call, const Units& units) {
   return pack_weights(network_of(call, units, 0, call.options.num_layers), call.weights);
 }
 
-// Lengths that came from the GPU are saved last, so that backward need not wait for them again.
+bool was_saved_by_cudnn(const Tensors& saved) {
+  return !saved.empty() && saved.back().defined() && saved.back().scalar_type() == kMarkDtype;
+}
+
+// After the segments' tensors come lengths from the GPU, so that backward need not wait for them again, and the mark.
 Tensors cudnn_forward(const Call& call, const Units& units, Tensors* saved, const Tensor& weight_buffer) {
-  if (!has_lengths_on_gpu(call)) return forward(call, units, saved, weight_buffer);
-  const Call on_host = with_lengths_on_host(call);
-  Tensors results = forward(on_host, units, saved, weight_buffer);
-  if (saved != nullptr) saved->push_back(on_host.lengths);
+  Tensors results;
+  if (has_lengths_on_gpu(call)) {
+    const Call on_host = with_lengths_on_host(call);
+    results = forward(on_host, units, saved, weight_buffer);
+    if (saved != nullptr) saved->push_back(on_host.lengths);
+  } else {
+    results = forward(call, units, saved, weight_buffer);
+  }
+  if (saved != nullptr) saved->push_back(call.input.new_empty({0}, kMarkDtype));
   return results;
 }
 
 Tensors cudnn_backward(const Call& call, const Units& units, Tensors saved, const Tensors& result_grads,
                        const std::vector<bool>& wanted) {
+  if (was_saved_by_cudnn(saved)) saved.pop_back();
   if (!has_lengths_on_gpu(call)) return backward(call, units, std::move(saved), result_grads, wanted);
   Call on_host = call;
   if (saved.size() % kKeptCount == 1 && saved.back().sizes() == call.lengths.sizes()) {

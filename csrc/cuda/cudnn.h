@@ -22,4 +22,7 @@ Tensors cudnn_forward(const Call& call, const Units& units, Tensors* saved, cons
 Tensors cudnn_backward(const Call& call, const Units& units, Tensors saved, const Tensors& result_grads,
                        const std::vector<bool>& wanted);
 
+// Whether `cudnn_forward` filled this list, and not another engine.
+bool was_saved_by_cudnn(const Tensors& saved);
+
 }  // namespace torch_rnn::cuda

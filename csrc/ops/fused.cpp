@@ -93,7 +93,7 @@ void scan_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   // cuDNN may have been switched on or off since the forward pass. Then this engine must run that again. Compiled
   // autograd shows the shape function what cuDNN saved.
   const bool may_be_gpu = cuda::is_on_gpu(job.call.input) || job.call.input.is_meta();
-  if (may_be_gpu && (saved.size() == 2) != job.has_own_kernels()) saved.clear();
+  if (may_be_gpu && cuda::was_saved_by_cudnn(saved) != (job.engine == Engine::kCudnn)) saved.clear();
   const std::vector<bool> wanted = leading[2].toBoolList().vec();
   TORCH_CHECK(wanted.size() == arguments.size(), job.call.options.title(), ": wanted must hold ", arguments.size(),
               " flags, for the input, the states and the weights, got ", wanted.size());
