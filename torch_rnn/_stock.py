@@ -17,6 +17,5 @@ def enable() -> None:
 def disable() -> None:
     """Undoes `enable`. A backward pass runs where its forward pass ran."""
     _C.disable()
-    for name in _C.stock_operator_names():
-        packet, _, overload = name.partition(".")
-        forget_kernels(getattr(getattr(torch.ops.aten, packet), overload or "default"))
+    for name, overload in _C.stock_operator_names():
+        forget_kernels(getattr(getattr(torch.ops.aten, name), overload or "default"))

@@ -4,6 +4,7 @@
 #include <ATen/ops/where.h>
 
 #include <locale>
+#include <span>
 #include <sstream>
 
 #include "common/rules.h"
@@ -17,14 +18,32 @@ namespace {
 
 constexpr int64_t kDirectMlRank = 4;
 
-// For each of torch.nn's gates, ONNX's index of it.
-std::vector<int64_t> gate_order(std::string_view cell) {
-  if (cell == "lstm") return {0, 2, 3, 1};  // i, f, g, o from i, o, f, c
-  if (cell == "gru") return {1, 0, 2};      // r, z, n from z, r, n
-  return {0};
-}
+struct NodeType {
+  const char* name;  // the operator's
+  const char* title;
+  const char* cell;
+  std::span<const int64_t> gate_order;  // for each of torch.nn's gates, ONNX's index of it
+  const char* activations;              // the defaults
+  const char* own_inputs;               // parts of the schema
+  const char* own_attributes;
+};
 
-Tensor reordered(const Tensor& tensor, const std::vector<int64_t>& order) {
+constexpr std::array<int64_t, 4> kLstmOrder{0, 2, 3, 1};   // i, f, g, o from i, o, f, c
+constexpr std::array<int64_t, 3> kPeepholeOrder{0, 2, 1};  // i, f, o from i, o, f
+constexpr std::array<int64_t, 3> kGruOrder{1, 0, 2};       // r, z, n from z, r, n
+constexpr std::array<int64_t, 1> kRnnOrder{0};
+
+constexpr NodeType kLstm{"onnx_lstm",
+                         "onnx.lstm",
+                         "lstm",
+                         kLstmOrder,
+                         "Sigmoid, Tanh, Tanh",
+                         "Tensor? initial_c=None, Tensor? P=None, ",
+                         ", int input_forget=0"};
+constexpr NodeType kGru{"onnx_gru", "onnx.gru", "gru", kGruOrder, "Sigmoid, Tanh", "", ", int linear_before_reset=0"};
+constexpr NodeType kRnn{"onnx_rnn", "onnx.rnn", "rnn", kRnnOrder, "Tanh", "", ""};
+
+Tensor reordered(const Tensor& tensor, std::span<const int64_t> order) {
   if (order.size() == 1) return tensor;
   const Tensors parts = tensor.chunk(std::ssize(order));
   Tensors picked;
@@ -34,13 +53,13 @@ Tensor reordered(const Tensor& tensor, const std::vector<int64_t>& order) {
 
 class Node {
  public:
-  Node(const c10::OperatorHandle& op, torch::jit::Stack& stack)
+  Node(const NodeType& type, const c10::OperatorHandle& op, torch::jit::Stack& stack)
       : schema_(op.schema()),
         arguments_(torch::jit::pop(stack, schema_.arguments().size())),
-        cell_(schema_.name().substr(schema_.name().rfind('_') + 1)),
-        title_("onnx." + cell_),
+        type_(type),
+        title_(type.title),
         x_(checked_x()),
-        check_(title_.c_str(), x_, "X") {}
+        check_(title_, x_, "X") {}
 
   Tensors run() {
     read_attributes();
@@ -74,7 +93,7 @@ class Node {
     const c10::IValue value = argument(name);
     if (value.isNone() || !value.toTensor().defined()) return {};
     Tensor tensor = cast_for_autocast(value.toTensor());
-    Checker(title_.c_str(), tensor, name).dense(name, tensor);
+    Checker(title_, tensor, name).dense(name, tensor);
     if (tensor.dim() != kDirectMlRank) return tensor;
     for (int64_t dim = 0; dim < kDirectMlRank - rank; ++dim) {
       if (tensor.sym_size(dim) != 1) return tensor;
@@ -95,7 +114,7 @@ class Node {
   void read_attributes() {
     Options& options = call_.options;
     const std::string direction = argument("direction").toStringRef();
-    options.cell = cell_;
+    options.cell = type_.cell;
     options.backend = argument("backend").toStringRef();
     options.bidirectional = direction == "bidirectional";
     options.reverse = direction == "reverse" || direction == "backward";
@@ -106,7 +125,7 @@ class Node {
                       ": outputs must be 'both', 'sequence' or 'single', got '", outputs_, "'");
     options.return_output = outputs_ != "single";
     options.input_forget = flag("input_forget");
-    options.reset_after = cell_ != "gru" || argument("linear_before_reset").toInt() != 0;
+    options.reset_after = argument("linear_before_reset").toOptional<int64_t>() != 0;
     options.clip = argument("clip").toOptional<double>();
     options.activations = activations_text();
     options.check();
@@ -118,8 +137,8 @@ class Node {
     if (argument("activations").isNone()) return {};
     auto names = argument("activations").to<std::vector<std::string>>();
     // The specification's default for RNN names two, whatever the direction.
-    if (cell_ == "rnn" && names.size() == 2 && !call_.options.bidirectional) {
-      find_function(names.back(), title_.c_str());
+    if (&type_ == &kRnn && names.size() == 2 && !call_.options.bidirectional) {
+      find_function(names.back(), title_);
       names.pop_back();
     }
     std::array<std::vector<double>, 2> queues;
@@ -133,7 +152,7 @@ class Node {
     text.precision(std::numeric_limits<double>::max_digits10);
     const char* separator = "";
     for (const std::string& name : names) {
-      const FunctionInfo& info = find_function(name, title_.c_str());
+      const FunctionInfo& info = find_function(name, title_);
       text << std::exchange(separator, ", ") << info.name;
       for (int which = 0; which < info.parameters; ++which) {
         const double fallback = which == 0 ? info.alpha : info.beta;
@@ -143,7 +162,7 @@ class Node {
       if (info.parameters > 0) text << ')';
     }
     // Spelt-out defaults take the specialised kernels too.
-    const std::string own = cell_ == "lstm" ? "Sigmoid, Tanh, Tanh" : cell_ == "gru" ? "Sigmoid, Tanh" : "Tanh";
+    const std::string own = type_.activations;
     return text.str() == own || (call_.options.bidirectional && text.str() == own + ", " + own) ? "" : text.str();
   }
 
@@ -171,12 +190,12 @@ class Node {
     options.peephole = p.defined();
     if (options.peephole) check_.values("P", p, {directions, 3 * units_.hidden}, "directions, 3 × hidden");
 
-    const std::vector<int64_t> order = gate_order(cell_);
+    const std::span<const int64_t> order = type_.gate_order;
     for (int64_t side = 0; side < directions; ++side) {
       call_.weights.insert(call_.weights.end(), {reordered(w[side], order), reordered(r[side], order)});
       for (const Tensor& half : options.bias ? b[side].chunk(2) : Tensors())
         call_.weights.push_back(reordered(half, order));
-      if (options.peephole) call_.weights.push_back(reordered(p[side], {0, 2, 1}));  // i, f, o from i, o, f
+      if (options.peephole) call_.weights.push_back(reordered(p[side], kPeepholeOrder));
     }
   }
 
@@ -198,7 +217,7 @@ class Node {
       }
     }
     if (const Tensor lengths = input("sequence_lens", 1); lengths.defined()) {
-      call_.lengths = checked_lengths(title_.c_str(), "sequence_lens", check_.lengths("sequence_lens", lengths, rows),
+      call_.lengths = checked_lengths(title_, "sequence_lens", check_.lengths("sequence_lens", lengths, rows),
                                       call_.input.sym_size(0));
     }
   }
@@ -223,7 +242,8 @@ class Node {
 
   const c10::FunctionSchema& schema_;
   const std::vector<c10::IValue> arguments_;
-  const std::string cell_, title_;
+  const NodeType& type_;
+  const char* const title_;
   const Tensor x_;
   const Checker check_;
   Call call_;
@@ -232,8 +252,9 @@ class Node {
   bool batch_first_ = false;
 };
 
+template <const NodeType& kType>
 void run_node(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  Tensors outputs = Node(op, *stack).run();
+  Tensors outputs = Node(kType, op, *stack).run();
   stack->emplace_back(std::move(outputs));
 }
 
@@ -245,13 +266,16 @@ constexpr const char* kAttributes =
     "int layout=0, str[]? activations=None, float[]? activation_alpha=None, float[]? activation_beta=None, "
     "float? clip=None";
 
+template <const NodeType& kType>
+void define_node(torch::Library& library) {
+  define_public<run_node<kType>>(
+      library, kType.name, c10::str(kInputs, kType.own_inputs, kAttributes, kType.own_attributes, ") -> Tensor[]"));
+}
+
 TORCH_LIBRARY_FRAGMENT(torch_rnn, library) {
-  const auto define = [&](const char* name, const char* inputs, const char* attributes) {
-    define_public<run_node>(library, name, c10::str(kInputs, inputs, kAttributes, attributes, ") -> Tensor[]"));
-  };
-  define("onnx_lstm", "Tensor? initial_c=None, Tensor? P=None, ", ", int input_forget=0");
-  define("onnx_gru", "", ", int linear_before_reset=0");
-  define("onnx_rnn", "", "");
+  define_node<kLstm>(library);
+  define_node<kGru>(library);
+  define_node<kRnn>(library);
 }
 
 }  // namespace

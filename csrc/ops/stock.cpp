@@ -28,24 +28,27 @@ enum class Form : uint8_t { kPadded, kPacked, kCell };
 
 struct Operator {
   const char* name;
+  const char* overload;
   Form form;
   const char* cell;
   const char* nonlinearity = "tanh";
+
+  std::string full_name() const { return c10::toString(c10::OperatorName(name, overload)); }
 };
 
 constexpr std::array<Operator, 12> kOperators{{
-    {"lstm.input", Form::kPadded, "lstm"},
-    {"lstm.data", Form::kPacked, "lstm"},
-    {"lstm_cell", Form::kCell, "lstm"},
-    {"gru.input", Form::kPadded, "gru"},
-    {"gru.data", Form::kPacked, "gru"},
-    {"gru_cell", Form::kCell, "gru"},
-    {"rnn_tanh.input", Form::kPadded, "rnn"},
-    {"rnn_tanh.data", Form::kPacked, "rnn"},
-    {"rnn_tanh_cell", Form::kCell, "rnn"},
-    {"rnn_relu.input", Form::kPadded, "rnn", "relu"},
-    {"rnn_relu.data", Form::kPacked, "rnn", "relu"},
-    {"rnn_relu_cell", Form::kCell, "rnn", "relu"},
+    {"lstm", "input", Form::kPadded, "lstm"},
+    {"lstm", "data", Form::kPacked, "lstm"},
+    {"lstm_cell", "", Form::kCell, "lstm"},
+    {"gru", "input", Form::kPadded, "gru"},
+    {"gru", "data", Form::kPacked, "gru"},
+    {"gru_cell", "", Form::kCell, "gru"},
+    {"rnn_tanh", "input", Form::kPadded, "rnn"},
+    {"rnn_tanh", "data", Form::kPacked, "rnn"},
+    {"rnn_tanh_cell", "", Form::kCell, "rnn"},
+    {"rnn_relu", "input", Form::kPadded, "rnn", "relu"},
+    {"rnn_relu", "data", Form::kPacked, "rnn", "relu"},
+    {"rnn_relu_cell", "", Form::kCell, "rnn", "relu"},
 }};
 
 struct State {
@@ -181,17 +184,19 @@ template <DispatchKey kKey>
 void register_kernels() {
   auto library = std::make_unique<torch::Library>(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    (library->impl(kOperators[kIndex].name, torch::CppFunction::makeFromBoxedFunction<kernel<kKey, kIndex>>()), ...);
+    (library->impl(kOperators[kIndex].full_name().c_str(),
+                   torch::CppFunction::makeFromBoxedFunction<kernel<kKey, kIndex>>()),
+     ...);
   }(std::make_index_sequence<kOperators.size()>());
   state().libraries.push_back(std::move(library));
 }
 
 }  // namespace
 
-std::vector<std::string> operator_names() {
-  std::vector<std::string> names;
+std::vector<std::pair<std::string, std::string>> operator_names() {
+  std::vector<std::pair<std::string, std::string>> names;
   names.reserve(kOperators.size());
-  for (const Operator& op : kOperators) names.emplace_back(op.name);
+  for (const Operator& op : kOperators) names.emplace_back(op.name, op.overload);
   return names;
 }
 

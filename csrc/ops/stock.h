@@ -11,8 +11,8 @@
 
 namespace torch_rnn::stock {
 
-// Such as "lstm.input" and "gru_cell".
-TORCH_RNN_API std::vector<std::string> operator_names();
+// Each with its overload, such as ("lstm", "input") and ("gru_cell", "").
+TORCH_RNN_API std::vector<std::pair<std::string, std::string>> operator_names();
 
 // Registers the kernels, or removes them. Either may be repeated.
 TORCH_RNN_API void enable();
