@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "composite/engine.h"
+#include "cpu/bfloat16.h"
 #include "cuda/cudnn.h"
 #include "cuda/persistent.h"
 #include "cuda/stepwise.h"
@@ -60,7 +61,7 @@ const char* obstacle_for(Engine engine, const Call& call) {
                                         : nullptr;
 }
 
-Choice choose_engine(const Call& call) {
+Choice choose_engine(const Call& call, Caller caller) {
   const std::string& wanted = call.options.backend;
   if (wanted == "composite") return {Engine::kComposite, "backend='composite' asks for it"};
   if (wanted != "auto" && wanted != kOwnKernels) {
@@ -74,7 +75,11 @@ Choice choose_engine(const Call& call) {
     return {engine, "the backend option asks for it"};
   }
   const char* obstacle = obstacle_for(Engine::kCpu, call);
-  if (obstacle == nullptr) return {Engine::kCpu, "the fused engine takes this call"};
+  if (obstacle == nullptr) {
+    if (caller == Caller::kPublic && cpu::torch_is_faster(call) && wanted == "auto" && composite::torch_has(call))
+      return {Engine::kTorch, "torch uses this CPU's bfloat16 instructions, and the fused engine does not"};
+    return {Engine::kCpu, "the fused engine takes this call"};
+  }
   if (obstacle == kTransformed) return {Engine::kComposite, obstacle};
   if (cuda::is_on_gpu(call.input)) return choose_on_gpu(call);
   return {composite::torch_has(call) ? Engine::kTorch : Engine::kComposite, obstacle};

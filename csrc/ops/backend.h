@@ -25,8 +25,12 @@ struct Choice {
 // Why one of the first four engines cannot run the call, or null.
 const char* obstacle_for(Engine engine, const Call& call);
 
+// Only a public operator can leave a call to torch where that is faster on this CPU. A traced graph expects the fused
+// operator's saved tensors, and a plan has packed its weights.
+enum class Caller : uint8_t { kFused, kPublic };
+
 // The fixed rule. Raises if `options.backend` names a backend that cannot do the job.
-Choice choose_engine(const Call& call);
+Choice choose_engine(const Call& call, Caller caller = Caller::kFused);
 
 // Whether torch.func, forward-mode AD or batched gradients are at work, which only ATen's own operators support.
 bool is_transformed(at::TensorList tensors);

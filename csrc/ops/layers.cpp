@@ -44,7 +44,7 @@ class Layout {
 
   const Units& units() const { return units_; }
 
-  Tensors restore(Tensors results, const Call& call) const {
+  Tensors restore(Tensors results, const Call& call, Engine engine) const {
     if (options_.single_step) {
       results.erase(results.begin());
       // Not views, which would refuse detach_().
@@ -54,8 +54,7 @@ class Layout {
     } else if (transposed_ && !call.is_packed()) {
       // A view would refuse detach_(). Only torch's own kernel for a GPU may have saved the output.
       Tensor& output = results.front();
-      const bool may_change =
-          !at::isTensorSubclassLike(output) && (output.is_cpu() || choose_engine(call).engine != Engine::kTorch);
+      const bool may_change = !at::isTensorSubclassLike(output) && (output.is_cpu() || engine != Engine::kTorch);
       output = may_change ? output.transpose_(0, 1) : output.transpose(0, 1);
     }
     return results;
@@ -163,16 +162,15 @@ void copy_what_torch_would_not_save(Call& call) {
   const bool copies_states = !call.weights[1].requires_grad();
   if (!copies_input && !copies_states) return;
   if (std::ranges::none_of(call.differentiable(), &Tensor::requires_grad)) return;
-  if (choose_public_engine(call).engine == Engine::kTorch) return;
   if (copies_input) call.input = call.input.clone(at::MemoryFormat::Contiguous);
   if (copies_states) {
     for (Tensor& state : call.hx) state = state.clone();
   }
 }
 
-Tensors run_in_layout(Call& call, const Layout& layout) {
-  copy_what_torch_would_not_save(call);
-  return layout.restore(run_scan(call, layout.units()), call);
+Tensors run_in_layout(Call& call, const Layout& layout, Engine engine) {
+  if (engine != Engine::kTorch) copy_what_torch_would_not_save(call);
+  return layout.restore(run_scan(call, layout.units(), engine), call, engine);
 }
 
 std::vector<WeightSpec> weights_of(const Options& options, int64_t inputs, int64_t hidden) {
@@ -216,7 +214,7 @@ void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Call call = pop_call(op, *stack);
   const Layout layout(call);
   const bool trains = at::GradMode::is_enabled() && std::ranges::any_of(call.differentiable(), &Tensor::requires_grad);
-  const Choice choice = tuned_choice(call, trains, choose_public_engine(call));
+  const Choice choice = tuned_choice(call, trains, choose_engine(call, Caller::kPublic));
   std::string reason = choice.reason;
   if (choice.further_reason != nullptr) reason += c10::str(", and ", choice.further_reason);
   if (choice.engine == Engine::kCpu) {
@@ -277,7 +275,8 @@ TORCH_LIBRARY(torch_rnn, library) {
 
 Tensors run_public(Call& call) {
   call.options.return_output = !call.options.single_step;
-  return run_in_layout(call, Layout(call));
+  const Layout layout(call);
+  return run_in_layout(call, layout, choose_engine(call, Caller::kPublic).engine);
 }
 
 bool weights_have_sizes(const Call& call, int64_t inputs, int64_t hidden) {
@@ -293,9 +292,9 @@ Attempt run_if_fused(Call& call) {
   } catch (const c10::Error&) {
     return {.obstacle = "the shapes or dtypes of its arguments do not fit each other"};
   }
-  if (const Choice choice = choose_public_engine(call); choice.engine != Engine::kCpu)
+  if (const Choice choice = choose_engine(call, Caller::kPublic); choice.engine != Engine::kCpu)
     return {.obstacle = choice.reason};
-  return {.results = run_in_layout(call, *layout)};
+  return {.results = run_in_layout(call, *layout, Engine::kCpu)};
 }
 
 Tensors run_layer(const LayerOptions& options, const Tensor& input, at::TensorList hx, at::TensorList weights,

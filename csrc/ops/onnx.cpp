@@ -65,7 +65,7 @@ class Node {
     read_attributes();
     read_weights();
     read_sequences();
-    const Tensors results = run_scan(call_, units_);
+    const Tensors results = run_scan(call_, units_, choose_engine(call_, Caller::kPublic).engine);
 
     Tensors outputs;
     if (outputs_ != "single") outputs.push_back(sequence_from(results.front()));

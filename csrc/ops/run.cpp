@@ -14,7 +14,6 @@
 
 #include "common/sequences.h"
 #include "composite/engine.h"
-#include "cpu/bfloat16.h"
 #include "cpu/random_flags.h"
 #include "ops/arguments.h"
 #include "ops/checks.h"
@@ -115,15 +114,6 @@ Tensors leave_to_torch(const Call& call) {
 
 }  // namespace
 
-Choice choose_public_engine(const Call& call) {
-  const Choice choice = choose_engine(call);
-  if (choice.engine == Engine::kCpu && cpu::torch_is_faster(call) && call.options.backend == "auto" &&
-      composite::torch_has(call)) {
-    return {Engine::kTorch, "torch uses this CPU's bfloat16 instructions, and the fused engine does not"};
-  }
-  return choice;
-}
-
 Tensor cast_for_autocast(const Tensor& tensor) {
   if (!tensor.defined()) return tensor;
   const at::DeviceType device = tensor.device().type();
@@ -137,9 +127,8 @@ void cast_for_autocast(Call& call) {
   for (Tensor& weight : call.weights) weight = cast_for_autocast(weight);
 }
 
-Tensors run_scan(Call call, const Units& units) {
+Tensors run_scan(Call call, const Units& units, Engine engine) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const Engine engine = choose_public_engine(call).engine;
   drop_recurrent_weights(call);
   if (engine == Engine::kTorch) return leave_to_torch(call);
   draw_masks(call, units);

@@ -14,13 +14,9 @@ Tensor cast_for_autocast(const Tensor& tensor);
 // Casts the input, the states and the weights as autocast asks.
 void cast_for_autocast(Call& call);
 
-// `choose_engine`, except that `auto` leaves a call to torch where that is faster on this CPU. The fused operator
-// cannot do so, since a traced graph expects its saved tensors, and a plan has no need to.
-Choice choose_public_engine(const Call& call);
-
-// Takes a call in the form that engines get, less the random masks. Draws those, runs an engine, and fills the state
+// Takes a call in the form that engines get, less the random masks. Draws those, runs the engine, and fills the state
 // sequences, which it returns padded, with the carried states.
-Tensors run_scan(Call call, const Units& units);
+Tensors run_scan(Call call, const Units& units, Engine engine);
 
 // Defines a public operator. Its kernel is made of other operators, and may see fake tensors.
 template <c10::BoxedKernel::BoxedKernelFunction* kKernel>

@@ -187,8 +187,8 @@ void Plan::Core::run(const Tensor& input, const InputLayout& layout, at::TensorL
   if (!frozen_) {
     Call call = call_of(input, layout, initial);
     call.lengths = lengths;
-    const Tensors results =
-        cudnn_weights_.defined() ? scan_packed_for_cudnn(call, cudnn_weights_) : run_scan(call, units_);
+    const Tensors results = cudnn_weights_.defined() ? scan_packed_for_cudnn(call, cudnn_weights_)
+                                                     : run_scan(call, units_, choose_engine(call).engine);
     time_major(output, layout).copy_(results.front());
     for (int64_t state = 0; state < states_; ++state) final[state].copy_(results[1 + state]);
     return;
