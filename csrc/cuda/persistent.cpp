@@ -82,34 +82,13 @@ const char* persistent_obstacle(const Call& call) {
   const Options& options = call.options;
   if (const char* obstacle = stepwise_obstacle(call.input)) return obstacle;
   if (call.input.scalar_type() == at::kDouble) return "the persistent kernels take float32, float16 and bfloat16 only";
-  static const Route route("the persistent kernels", {"lstm", "gru", "rnn", "indrnn"},
-                           {"single_step",
-                            "bias",
-                            "num_layers",
-                            "bidirectional",
-                            "reverse",
-                            "batch_first",
-                            "nonlinearity",
-                            "activations",
-                            "clip",
-                            "layer_norm",
-                            "peephole",
-                            "input_forget",
-                            "training",
-                            "dropout",
-                            "dropout_mask",
-                            "weight_dropout",
-                            "recurrent_dropout",
-                            "recurrent_mask",
-                            "zoneout",
-                            "zoneout_mask",
-                            "lengths",
-                            "mask",
-                            "reset",
-                            "batch_sizes",
-                            "sorted_indices",
-                            "return_output",
-                            "return_states"});
+  // clang-format off
+  static const Route route("the persistent kernels", {"lstm", "gru", "rnn", "indrnn"}, {
+      "single_step", "bias", "num_layers", "bidirectional", "reverse", "batch_first", "return_output", "return_states",
+      "nonlinearity", "activations", "clip", "layer_norm", "peephole", "input_forget", "training", "dropout",
+      "dropout_mask", "weight_dropout", "recurrent_dropout", "recurrent_mask", "zoneout", "zoneout_mask", "lengths",
+      "mask", "reset", "batch_sizes", "sorted_indices"});
+  // clang-format on
   if (const char* obstacle = route.obstacle(call)) return obstacle;
   const std::optional<Device> device = gpu_of(call.input);
   if (!device) return nullptr;  // the traced operator asks again when it runs
