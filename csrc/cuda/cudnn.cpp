@@ -7,6 +7,7 @@
 #include <ATen/ops/cat.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "common/route.h"
 #include "cuda/library.h"
 #include "cuda/packing.h"
 #include "cuda/stack.h"
@@ -18,6 +19,9 @@ constexpr int64_t kMostSteps = 65535;
 
 // What each call of cuDNN keeps for backward, in this order.
 enum Kept : uint8_t { kInput, kWeightBuffer, kOutput, kReserve, kKeptCount };
+
+// An empty tensor of this dtype, which no other engine saves, ends the list.
+constexpr at::ScalarType kMarkDtype = at::kBool;
 
 Network network_of(const Call& call, const Units& units, int64_t first_layer, int64_t layers) {
   const Options& options = call.options;
@@ -203,12 +207,16 @@ bool is_too_long_for_cudnn(const Call& call) {
 }
 
 const char* cudnn_obstacle(const Call& call) {
+  static const Route route(
+      "cuDNN", {"lstm", "gru", "rnn"},
+      {"single_step", "bias", "num_layers", "bidirectional", "batch_first", "proj_size", "nonlinearity", "training",
+       "dropout", "dropout_mask", "weight_dropout", "lengths", "batch_sizes", "sorted_indices", "return_output"});
   const auto& hooks = at::detail::getCUDAHooks();
   const bool is_real = call.input.is_cuda();
   const at::ScalarType dtype = call.input.scalar_type();
   if (is_real && !hooks.compiledWithCuDNN()) return "this torch has no cuDNN";
   if (!at::globalContext().userEnabledCuDNN()) return "torch.backends.cudnn.enabled is off";
-  if (!call.is_plain()) return "cuDNN has only the layers and options that torch.nn has, and lengths";
+  if (const char* obstacle = route.obstacle(call)) return obstacle;
   if (!has_fused_dtype(call.input)) return "cuDNN takes float64, float32, float16 and bfloat16 only";
   if (is_real && dtype == at::kBFloat16 && !hooks.supportsBFloat16RNNWithCuDNN()) {
     return "this cuDNN or this GPU has no bfloat16 RNN";
@@ -224,17 +232,27 @@ PackedWeights pack_for_cudnn(const Call& call, const Units& units) {
   return pack_weights(network_of(call, units, 0, call.options.num_layers), call.weights);
 }
 
-// Lengths that came from the GPU are saved last, so that backward need not wait for them again.
+bool was_saved_by_cudnn(const Tensors& saved) {
+  return !saved.empty() && saved.back().defined() && saved.back().scalar_type() == kMarkDtype;
+}
+
+// After the segments' tensors come lengths from the GPU, so that backward need not wait for them again, and the mark.
 Tensors cudnn_forward(const Call& call, const Units& units, Tensors* saved, const Tensor& weight_buffer) {
-  if (!has_lengths_on_gpu(call)) return forward(call, units, saved, weight_buffer);
-  const Call on_host = with_lengths_on_host(call);
-  Tensors results = forward(on_host, units, saved, weight_buffer);
-  if (saved != nullptr) saved->push_back(on_host.lengths);
+  Tensors results;
+  if (has_lengths_on_gpu(call)) {
+    const Call on_host = with_lengths_on_host(call);
+    results = forward(on_host, units, saved, weight_buffer);
+    if (saved != nullptr) saved->push_back(on_host.lengths);
+  } else {
+    results = forward(call, units, saved, weight_buffer);
+  }
+  if (saved != nullptr) saved->push_back(call.input.new_empty({0}, kMarkDtype));
   return results;
 }
 
 Tensors cudnn_backward(const Call& call, const Units& units, Tensors saved, const Tensors& result_grads,
                        const std::vector<bool>& wanted) {
+  if (was_saved_by_cudnn(saved)) saved.pop_back();
   if (!has_lengths_on_gpu(call)) return backward(call, units, std::move(saved), result_grads, wanted);
   Call on_host = call;
   if (saved.size() % kKeptCount == 1 && saved.back().sizes() == call.lengths.sizes()) {
