@@ -102,7 +102,7 @@ class GatedStep : GatedPorts {
     if (stage == Stage::kClose) ports[kLinked] = reads_and_recalls(linked_);
 
     const CustomRules<double> rules = rules_of(options_, builder_.direction);
-    const bool is_custom = !are_standard(rules);
+    const bool is_custom = has_custom_rules(options_);
     builder_.add(kEach, step::Pointwise{kernel_of_(stage, is_custom), hidden_, std::move(ports),
                                         is_custom ? constants_of(rules) : std::vector<double>()});
   }

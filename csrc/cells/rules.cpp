@@ -124,9 +124,18 @@ std::vector<double> constants_of(const CustomRules<double>& rules) {
   return constants;
 }
 
-bool are_standard(const CustomRules<double>& rules) {
+bool has_custom_rules(const LayerOptions& options) {
   static const std::vector<double> standard = constants_of(rules_of({}, 0));
-  return constants_of(rules) == standard;
+  return constants_of(rules_of(options, 0)) != standard || constants_of(rules_of(options, 1)) != standard;
+}
+
+void make_rules_smooth(LayerOptions& options) {
+  const CellInfo& cell = find_cell(options.cell);
+  options.activations = cell.states > 1 ? "Sigmoid, Softsign, Tanh" : cell.gates > 1 ? "Sigmoid, Softsign" : "Elu";
+  options.nonlinearity = "tanh";
+  options.clip.reset();
+  options.peephole = cell.states > 1;
+  options.input_forget = false;
 }
 
 }  // namespace torch_rnn

@@ -22,8 +22,12 @@ const FunctionInfo& find_function(std::string_view name, const char* title);
 // Errors begin with `title`, or with the layer's if that is null.
 CustomRules<double> rules_of(const LayerOptions& options, int64_t direction, const char* title = nullptr);
 
-// Whether `StandardRules` say the same.
-bool are_standard(const CustomRules<double>& rules);
+// Whether `StandardRules` will not do for some direction. Both then take the custom kernels, so one launch can run
+// both.
+bool has_custom_rules(const LayerOptions& options);
+
+// Replaces the rules by custom ones that have no kink, and every weight that rules can add.
+void make_rules_smooth(LayerOptions& options);
 
 // What `rules_from` reads.
 std::vector<double> constants_of(const CustomRules<double>& rules);
