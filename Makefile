@@ -78,8 +78,8 @@ emulate: export OMP_NUM_THREADS = 1
 emulate: build needs-test
 	$(RUN) -m build_support.package emulator
 	$(UNDER_ASAN) TORCH_RNN_EMULATOR_SEED=1 $(RUN) -m pytest -s tests/emulator/check_stepwise.py \
-	  tests/emulator/check_persistent.py tests/emulator/check_options.py \
-	  -k "not (barrier or full_sizes or cudnn or bears)" $(ARGS) > build/emulator/sanitized.log 2>&1 & \
+	  tests/emulator/check_persistent.py tests/emulator/check_options.py tests/emulator/check_slstm.py \
+	  -k "not (barrier or full_sizes or cudnn or bears or finds_a_fault)" $(ARGS) > build/emulator/sanitized.log 2>&1 & \
 	$(RUN) -m pytest tests/emulator/check_*.py tests/test_cudnn.py $(ARGS); plain=$$?; \
 	wait $$!; sanitized=$$?; cat build/emulator/sanitized.log; exit $$((plain | sanitized))
 

@@ -76,7 +76,13 @@ def plan_gpu_build(directory: Path, torch: Torch) -> GpuBuild:
     if not targets:
         return GpuBuild([], notes)
     flags = ["-std=c++20", "-O3", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-    flags += ["-Icsrc", f"-I{libraries.CUDA_PLATFORM}", *host_compiler_flags(), *targets]
+    flags += [
+        "-Icsrc",
+        f"-I{libraries.PUBLIC_HEADERS}",
+        f"-I{libraries.CUDA_PLATFORM}",
+        *host_compiler_flags(),
+        *targets,
+    ]
     flags += ["-Xptxas=-v", "--keep", f"--keep-dir={directory}"]  # the report and the code, for `make cuda` to check
     kernels = [Object(source, directory / f"{source.stem}.o", flags, nvcc, keeps_log=True) for source in KERNELS]
     return GpuBuild([*kernels, runtime_object(directory, torch, nvcc)], notes)

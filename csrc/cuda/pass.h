@@ -1,161 +1,81 @@
-// One direction of one layer over padded tensors: its buffers, and the large products before and after its steps.
+// One direction of one layer over padded tensors, as both backends get it.
 #pragma once
 
-#include <ATen/ops/empty.h>
-
-#include "common/rules.h"
 #include "cuda/chores.h"
+#include "step/step.h"
 
 namespace torch_rnn::cuda {
 
-// Undefined if absent, and contiguous unless said otherwise.
-struct PassInputs {
-  const Options& options;
-  Units units;
-  int64_t side;
-  Tensor input;  // [T, B, I], zero at the steps that are skipped
-  std::array<Tensor, kRoles> weights;
-  Tensor active, cut;            // bool [T, B]; `cut` marks the steps after which the scan meets a reset
-  Tensor cut_at_start;           // bool [B]: the rows whose initial state a reset drops
-  Tensor zoneout_mask, keep;     // [T, B, P] and [B, P]
+// Inputs, outputs and states are those of the step's forward or backward program (step/program.h). Tensors are
+// undefined if absent, and contiguous unless said otherwise.
+struct Pass {
+  std::shared_ptr<const step::Step> step;
+  bool runs_backwards;
+  bool backward;
+
+  // [T, B, ·]. The step's own inputs are zero at the steps that are skipped, unless they are bool. The first output of
+  // forward, and the gradients among the inputs of backward, may have any strides, but at most 1 between units.
+  Tensors inputs, outputs;
+  bool adds_to_first_output;
+  Tensors contexts;                   // [B, ·]
+  Tensors first_states, last_states;  // [B, ·]; the first have any strides, and are undefined for zeros
+  Tensors weights, weight_grads;      // backward fills the gradients that are defined
+
+  Tensor active, reset;          // bool [T, B]; a reset at step t lies between that step and step t - 1
   Tensor records, record_index;  // [positions..., size]; for packed input, each step's and row's position [T, B]
 
-  // In backward these hold gradients, so the pass goes from those of the final states to those of the initial ones.
-  std::array<Tensor, kMaxStates> first_states{};  // [B, ·] with any strides; undefined for zeros
-  std::array<Tensor, kMaxStates> last_states{};
-  Tensor output{};  // [T, B, P] with any strides
-  Tensor c_sequence{};
+  const Tensor& input() const { return inputs.front(); }
+  int64_t steps() const { return input().size(0); }
+  int64_t rows() const { return input().size(1); }
+  bool has_tokens() const { return steps() > 0 && rows() > 0; }
 
-  // Backward fills the `grads` that are defined. Side 0 fills `input_grad` [T, B, I], and side 1 adds to it.
-  bool backward = false;
-  Tensor input_grad{};
-  std::array<Tensor, kRoles> grads{};
+  // Uninitialised, in the dtype of states and sums, or in that of the input.
+  Tensor sums(at::IntArrayRef sizes) const {
+    return input().new_empty(sizes, input().scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
+  }
+  Tensor stored(at::IntArrayRef sizes) const { return input().new_empty(sizes); }
 };
 
-// T is the type of states and sums. The order of work: the constructor, its chores, `begin`, the steps, `end`, `finish`
-// and its chores. Only what lies between `begin` and `end` takes memory that grows with the length.
-template <class T>
-struct Pass : PassInputs {
-  static constexpr at::ScalarType kSumType = c10::CppTypeToScalarType<T>::value;
-
-  Pass(const PassInputs& inputs, Chores& chores) : PassInputs(inputs) {
-    for (int state = 0; state < shape.states; ++state) {
-      states[state] = sums({rows, units.of_state(state)});
-      chores.copy({first_states[state], backward ? Tensor() : cut_at_start}, states[state]);
+// What a backend changes in place as it takes the steps: the states, and shares of the gradients of the vectors.
+// The constructor's chores must run before the steps, and those of `finish` after them.
+class Carried {
+ public:
+  // Each row has so many shares of each gradient.
+  Carried(const Pass& pass, int64_t lanes, Chores& chores) : pass_(pass) {
+    for (size_t state = 0; state < pass.first_states.size(); ++state) {
+      states.push_back(pass.sums({pass.rows(), pass.step->units_of(pass.step->states[state].previous)}));
+      copy_first_state(state, states.back(), chores);
     }
-    for (int role = 0; role < kRoles; ++role) {
-      if (!is_matrix(static_cast<Role>(role)) && grads[role].defined())
-        chores.zero(by_row[role] = sums({rows, grads[role].numel()}));
-    }
-  }
-
-  void begin(const Products& products) {
-    if (!backward) {
-      tokens.input_products = sums({steps, rows, gates});
-      products.multiply(flat(input), weights[kWeightIh].t(), flat(tokens.input_products));
-      return;
-    }
-    tokens.input_grads = stored({steps, rows, gates}, true);
-    tokens.recurrent_grads =
-        shape.additive && !options.layer_norm ? tokens.input_grads : stored({steps, rows, gates}, first_gates > 0);
-    tokens.fed = stored({steps, rows, units.outputs}, grads[kWeightHh].defined());
-    tokens.link = stored({steps, rows, units.hidden}, links && tokens.fed.defined());
-    tokens.unprojected = stored({steps, rows, units.hidden}, grads[kWeightHr].defined());
-    tokens.projected_grads = stored({steps, rows, units.outputs}, projects);
-  }
-
-  void end(const Products& products) {
-    const Tokens done = std::exchange(tokens, {});
-    if (input_grad.defined()) products.multiply(flat(done.input_grads), weights[kWeightIh], flat(input_grad), side > 0);
-    // Rows [begin, end) of a matrix's gradient, from those columns of the gradient of its product.
-    const auto fill = [&](Role role, int64_t begin, int64_t end, const Tensor& results, const Tensor& operands) {
-      if (grads[role].defined())
-        products.multiply(flat(results).slice(1, begin, end).t(), flat(operands), grads[role].slice(0, begin, end));
-    };
-    fill(kWeightIh, 0, gates, done.input_grads, input);
-    fill(kWeightHh, 0, first_gates, done.recurrent_grads, done.fed);
-    if (links) fill(kWeightHh, first_gates, gates, done.recurrent_grads, done.link);
-    fill(kWeightHr, 0, units.outputs, done.projected_grads, done.unprojected);
-  }
-
-  // `fed_grad` is a gradient of the dropped h that the steps have yet to add to h's.
-  void finish(Chores& chores, const Tensor& fed_grad = {}) const {
-    const Tensor cleared = backward ? cut_at_start : Tensor();
-    for (int state = 0; state < shape.states; ++state) {
-      const bool adds = state == 0 && fed_grad.defined();
-      chores.copy(adds ? Chores::Source{fed_grad, cleared, keep, states[0]} : Chores::Source{states[state], cleared},
-                  last_states[state]);
-    }
-    for (int role = 0; role < kRoles; ++role) {
-      if (by_row[role].defined()) chores.sum_rows(by_row[role], grads[role]);
+    for (size_t weight = 0; weight < pass.weight_grads.size(); ++weight) {
+      const Tensor& grad = pass.weight_grads[weight];
+      const bool is_summed = grad.defined() && pass.has_tokens() && pass.step->weights[weight].differentiable;
+      shares.push_back(is_summed && grad.dim() == 1 ? pass.sums({lanes * pass.rows(), grad.numel()}) : Tensor());
+      chores.zero(is_summed ? shares.back() : grad);
     }
   }
 
-  // What is the same for all steps.
-  Step<T> describe() const {
-    Step<T> step{};
-    step.kind = options.kind();
-    step.custom_rules = has_custom_rules(options);
-    step.backward = backward;
-    step.rules = rules_as<T>(rules_of(options, side));
-    step.storage = storage_of(input);
-    step.rows = rows;
-    step.hidden = units.hidden;
-    step.outputs = units.outputs;
-    step.zoneout = zoneout_mask.defined() ? 0 : static_cast<T>(options.zoneout);
-    step.keep = address(keep);
-    for (int role = 0; role < kRoles; ++role) {
-      step.vectors[role] = is_matrix(static_cast<Role>(role)) ? nullptr : address(weights[role]);
-      step.vector_grads[role] = address<T>(by_row[role]);
+  void copy_first_state(size_t state, const Tensor& to, Chores& chores) const {
+    chores.copy(pass_.first_states[state], to, pass_.backward ? Tensor() : dropped_rows());
+  }
+
+  void finish(Chores& chores) const {
+    for (size_t state = 0; state < states.size(); ++state)
+      chores.copy(states[state], pass_.last_states[state], pass_.backward ? dropped_rows() : Tensor());
+    for (size_t weight = 0; weight < shares.size(); ++weight) {
+      if (shares[weight].defined()) chores.sum_rows(shares[weight], pass_.weight_grads[weight]);
     }
-    step.record = record_layout(options, units.hidden, sizeof(T));
-    step.record_width = record_width(units.hidden, sizeof(T));
-    step.h = address<T>(states[0]);
-    step.c = address<T>(states[1]);
-    if (output.defined()) std::ranges::copy(output.strides(), step.output_strides);
-    return step;
   }
 
-  void move_to(Step<T>& step, int64_t time) const {
-    step.active = address<uint8_t>(active, time);
-    step.cut = address<uint8_t>(cut, time);
-    step.zoneout_mask = address<uint8_t>(zoneout_mask, time);
-    step.record_index = address<int64_t>(record_index, time);
-    step.records = address<T>(records, record_index.defined() ? 0 : time);
-    step.output = address(output, time);
-    step.c_sequence = address(c_sequence, time);
-    if (!backward) {
-      step.input = address<T>(tokens.input_products, time);
-      return;
-    }
-    step.fed = address(tokens.fed, time);
-    step.link = address(tokens.link, time);
-    step.unprojected = address(tokens.unprojected, time);
-    step.input_grad = address(tokens.input_grads, time);
-    step.recurrent_grad = address(tokens.recurrent_grads, time);
-    step.projected_grad = address(tokens.projected_grads, time);
-  }
-
-  Tensor sums(at::IntArrayRef sizes) const { return at::empty(sizes, input.options().dtype(kSumType)); }
-  Tensor stored(at::IntArrayRef sizes, bool needed) const {
-    return needed ? at::empty(sizes, input.options()) : Tensor();
-  }
-
-  const CellShape shape = options.shape();
-  const int64_t steps = input.size(0), rows = input.size(1);
-  const int64_t gates = shape.gates * units.hidden, first_gates = shape.recurrent_gates * units.hidden;  // in units
-  const bool projects = weights[kWeightHr].defined(), links = shape.link == Link::kProduct;
-  std::array<Tensor, kMaxStates> states;  // the steps change them in place
-  std::array<Tensor, kRoles> by_row;      // each row's share of a vector's gradient
-
-  // [T, B, ·]. Forward reads the first. Backward writes the others, which are the factors of the weights' gradients.
-  struct Tokens {
-    Tensor input_products;
-    Tensor input_grads, recurrent_grads, projected_grads, fed, link, unprojected;
-  } tokens;
+  Tensors states;  // [B, ·]
+  Tensors shares;  // [lanes × B, ·] for each weight that is a vector and takes a gradient
 
  private:
-  static Tensor flat(const Tensor& sequence) { return sequence.flatten(0, 1); }
+  // A reset at step 0 drops a forward scan's initial state, and so its gradient.
+  Tensor dropped_rows() const {
+    return pass_.reset.defined() && pass_.steps() > 0 && !pass_.runs_backwards ? pass_.reset[0] : Tensor();
+  }
+
+  const Pass& pass_;
 };
 
 }  // namespace torch_rnn::cuda

@@ -9,11 +9,11 @@ namespace torch_rnn::cuda {
 const char* persistent_obstacle(const Call& call);
 
 // Runs the directions of one layer.
-void run_persistent(std::span<const PassInputs> directions, const Products& products);
+void run_persistent(std::span<const Pass> directions, const Products& products);
 
 // The same for the first-use check, in which a wait that runs out gives NaN. The second divides even a small layer
 // among a team, wherever the GPU can run one.
-void try_persistent(std::span<const PassInputs> directions, const Products& products);
-void try_persistent_team(std::span<const PassInputs> directions, const Products& products);
+void try_persistent(std::span<const Pass> directions, const Products& products);
+void try_persistent_team(std::span<const Pass> directions, const Products& products);
 
 }  // namespace torch_rnn::cuda

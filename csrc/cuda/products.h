@@ -46,7 +46,7 @@ class Products {
       : workspace_(like.new_empty({launchers()->device().workspace_bytes}, at::kByte)),
         blas_(launchers()->open_blas(address(workspace_), workspace_.numel())) {}
 
-  // Does nothing for `Gemm{}`.
+  // Does nothing if a size is zero.
   void run(const Gemm& gemm) const {
     if (gemm.rows > 0 && gemm.columns > 0 && gemm.depth > 0) blas_->run(gemm);
   }

@@ -1,7 +1,7 @@
 #include "cuda/stack.h"
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -19,94 +19,103 @@ Tensor contiguous(const Tensor& tensor) {
   return copy;
 }
 
+// So that a warp's reads coalesce.
+Tensor with_dense_units(const Tensor& tensor) {
+  return tensor.defined() && tensor.stride(-1) > 1 ? contiguous(tensor) : tensor;
+}
+
 Tensor slice_of(const Tensor& tensor, int64_t index) { return tensor.defined() ? tensor[index] : tensor; }
+
+Tensors slices_of(at::TensorList tensors, int64_t index) {
+  Tensors slices;
+  for (const Tensor& tensor : tensors) slices.push_back(slice_of(tensor, index));
+  return slices;
+}
 
 // Packed input is padded, and lengths become a mask. Nothing is read from the device.
 class Stack {
  public:
-  Stack(LayerRunner runner, const Call& call, const Units& units, const Saved& saved)
-      : on_device_(call.input.device()),
+  Stack(LayerRunner runner, const Work& work, const Saved& saved)
+      : on_device_(work.tensors.input.device()),
         run_layer_(runner),
-        products_(call.input),
-        call_(call),
-        options_(call.options),
-        units_(units),
-        states_(call.hx.size()),
-        directions_(options_.directions()),
-        roles_(options_.roles()),
-        padding_(call),
-        active_(contiguous(padding_.active_steps(call))),
-        reset_(padding_.unpack(call.reset, 0)),
-        zoneout_mask_(contiguous(padding_.unpack(call.zoneout_mask, 1))),
-        dropout_mask_(padding_.unpack(call.dropout_mask, 1)),
+        products_(work.tensors.input),
+        work_(work),
+        call_(work.tensors),
+        stack_(*work.description),
+        states_(call_.hx.size()),
+        weights_(stack_.first().weights.size()),
+        padding_(call_, work.title),
+        active_(contiguous(padding_.active_steps(call_))),
+        reset_(padding_.unpack(call_.reset, 0)),
+        dropout_mask_(padding_.unpack(call_.dropout_mask, 1)),
         saved_{contiguous(saved.records), saved.layer_inputs} {
     reset_ = contiguous(reset_.defined() && active_.defined() ? reset_.logical_and(active_) : reset_);
-    if (call.is_packed())
-      record_index_ = padding_.unpack(at::arange(call.input.size(0), call.input.options().dtype(at::kLong)), 0);
+    if (call_.is_packed())
+      record_index_ = padding_.unpack(at::arange(call_.input.size(0), call_.input.options().dtype(at::kLong)), 0);
+    for (const Tensor& input : work.side_inputs) side_inputs_.push_back(padded_input(input, 1));
+    for (const Tensor& context : work.contexts) contexts_.push_back(contiguous(context));
   }
 
-  void forward(const Tensors& results) const {
-    Tensor input = first_input();
-    for (int64_t layer = 0; layer < options_.num_layers; ++layer) {
-      const bool last = layer + 1 == options_.num_layers;
-      const Tensor kept = !last ? slice_of(saved_.layer_inputs, layer) : options_.return_output ? results[0] : Tensor();
-      const Tensor output = kept.defined() && !call_.is_packed() ? kept : like(input, directions_ * units_.outputs);
-      std::vector<PassInputs> passes = passes_of(layer, input);
-      for (PassInputs& pass : passes) {
-        const int64_t scan = layer * directions_ + pass.side;
-        for (size_t state = 0; state < states_; ++state) {
-          pass.first_states[state] = call_.hx[state][scan];
-          pass.last_states[state] = results[1 + state][scan];
-        }
-        pass.output = half_of(output, pass.side);
-        if (options_.return_states && states_ > 1) pass.c_sequence = like(input, units_.hidden);
+  void forward(at::TensorList results) const {
+    const at::TensorList sequences = results.slice(1 + states_);
+    Tensor input = padded_input(call_.input, 0);
+    for (int64_t layer = 0; layer < stack_.layers; ++layer) {
+      const bool last = layer + 1 == stack_.layers;
+      const Tensor kept = !last ? slice_of(saved_.layer_inputs, layer) : work_.returns_output ? results[0] : Tensor();
+      const Tensor output =
+          last || kept.defined() ? room_for(kept, input) : like(input, stack_.directions * stack_.output_units());
+      std::vector<Pass> passes;
+      for (int64_t side = 0; side < stack_.directions; ++side) {
+        const int64_t scan = layer * stack_.directions + side;
+        Pass& pass = passes.emplace_back(pass_of(layer, side, input));
+        pass.first_states = slices_of(call_.hx, scan);
+        pass.last_states = slices_of(results.slice(1, states_), scan);
+        pass.outputs = {half_of(output, side)};
+        for (const Tensor& sequence : sequences) pass.outputs.push_back(room_for(sequence[scan], input));
       }
       run_layer_(passes, products_);
-      for (const PassInputs& pass : passes) {
-        for (size_t state = 0; state < states_ && options_.return_states; ++state) {
-          results[1 + states_ + state][layer * directions_ + pass.side].copy_(
-              padding_.pack(state == 0 ? pass.output : pass.c_sequence, 0));
-        }
-      }
+      deliver_further_outputs(passes, layer, sequences);
       if (!last && dropout_mask_.defined()) output.mul_(dropout_mask_[layer]);
-      if (kept.defined() && call_.is_packed()) kept.copy_(padding_.pack(output, 0));
+      deliver(output, kept);
       input = output;
     }
   }
 
-  void backward(const Tensors& result_grads, const Tensors& grads) const {
-    const auto sequence_grad = [&](size_t state, int64_t scan) {
-      return options_.return_states && state < states_
-                 ? padding_.unpack(slice_of(result_grads[1 + states_ + state], scan), 0)
-                 : Tensor();
-    };
-    const int64_t lowest = lowest_layer(call_, std::ranges::find_if(grads, &Tensor::defined) - grads.begin());
-    Tensor output = options_.return_output ? padding_.unpack(result_grads.front(), 0) : Tensor();
-    for (int64_t layer = options_.num_layers - 1; layer >= lowest; --layer) {
-      const Tensor input = layer == 0 ? first_input() : contiguous(padding_.unpack(saved_.layer_inputs[layer - 1], 0));
+  void backward(at::TensorList result_grads, at::TensorList grads) const {
+    const at::TensorList side_grads = grads.slice(1 + states_ + call_.weights.size());
+    const int64_t lowest = std::ranges::any_of(side_grads, &Tensor::defined)
+                               ? 0
+                               : work_.lowest_layer(std::ranges::find_if(grads, &Tensor::defined) - grads.begin());
+    Tensor output = work_.returns_output ? padding_.unpack(result_grads.front(), 0) : Tensor();
+    for (int64_t layer = stack_.layers - 1; layer >= lowest; --layer) {
+      const Tensor input =
+          layer == 0 ? padded_input(call_.input, 0) : contiguous(padding_.unpack(saved_.layer_inputs[layer - 1], 0));
       const Tensor input_grad = input_grad_for(input, layer, layer > lowest, grads.front());
-      if (output.defined() && output.stride(2) > 1) output = contiguous(output);  // so that a warp's reads coalesce
-      std::vector<PassInputs> passes = passes_of(layer, input);
-      for (PassInputs& pass : passes) {
-        const int64_t scan = layer * directions_ + pass.side;
-        for (size_t state = 0; state < states_; ++state) {
-          pass.first_states[state] = slice_of(result_grads[1 + state], scan);
-          pass.last_states[state] = slice_of(grads[1 + state], scan);
-        }
-        if (output.defined()) pass.output = half_of(output, pass.side);
-        if (const Tensor h = sequence_grad(0, scan); h.defined())
-          pass.output = output.defined() ? pass.output.add(h) : h;
-        pass.c_sequence = contiguous(sequence_grad(1, scan));
+      output = with_dense_units(output);
+      std::vector<Pass> passes;
+      for (int64_t side = 0; side < stack_.directions; ++side) {
+        const int64_t scan = layer * stack_.directions + side;
+        Pass& pass = passes.emplace_back(pass_of(layer, side, input));
         pass.backward = true;
-        pass.input_grad = input_grad;
-        pass.grads = by_role(at::TensorList(grads).slice(1 + states_), scan);
+        pass.first_states = slices_of(result_grads.slice(1, states_), scan);
+        pass.last_states = slices_of(grads.slice(1, states_), scan);
+        pass.weight_grads = grads.slice(1 + states_ + scan * weights_, weights_).vec();
+        pass.inputs.push_back(half_of(output, side));
+        for (const Tensor& grad : result_grads.slice(1 + states_))
+          pass.inputs.push_back(with_dense_units(padding_.unpack(slice_of(grad, scan), 0)));
+        pass.outputs = {input_grad};
+        pass.adds_to_first_output = side > 0;
+        for (const Tensor& grad : side_grads) pass.outputs.push_back(room_for(slice_of(grad, scan), input));
+        pass.outputs.resize(pass.step->inputs.size());
+        clear_gradients_of_constants(pass);
       }
       run_layer_(passes, products_);
+      deliver_further_outputs(passes, layer, side_grads);
       if (layer > lowest) {
         if (dropout_mask_.defined()) input_grad.mul_(dropout_mask_[layer - 1]);
         output = input_grad.to(input.scalar_type());
-      } else if (input_grad.defined() && !input_grad.is_same(grads.front())) {
-        grads.front().copy_(padding_.pack(input_grad, 0));
+      } else {
+        deliver(input_grad, grads.front());
       }
     }
   }
@@ -115,85 +124,106 @@ class Stack {
   // It is rounded only once, so it is in the type of sums if a second direction or dropout follows the first product.
   Tensor input_grad_for(const Tensor& input, int64_t layer, bool goes_on, const Tensor& result) const {
     if (!goes_on && !result.defined()) return {};
-    const bool is_final = directions_ == 1 && (layer == 0 || !dropout_mask_.defined());
+    const bool is_final = stack_.directions == 1 && (layer == 0 || !dropout_mask_.defined());
     const at::ScalarType dtype = is_final || input.scalar_type() == at::kDouble ? input.scalar_type() : at::kFloat;
     const bool direct = layer == 0 && !call_.is_packed() && dtype == input.scalar_type();
     return direct ? result : input.new_empty(input.sizes(), dtype);
   }
 
+  // No program writes those.
+  static void clear_gradients_of_constants(const Pass& pass) {
+    for (size_t index = 1; index < pass.outputs.size(); ++index) {
+      if (pass.outputs[index].defined() && !pass.step->values[pass.step->inputs[index].value].differentiable)
+        pass.outputs[index].zero_();
+    }
+  }
+
   static Tensor like(const Tensor& input, int64_t values) {
     return input.new_empty({input.size(0), input.size(1), values});
   }
+
   Tensor half_of(const Tensor& output, int64_t side) const {
-    return output.narrow(2, side * units_.outputs, units_.outputs);
+    return output.defined() ? output.narrow(2, side * stack_.output_units(), stack_.output_units()) : output;
+  }
+
+  // Where a pass writes what `deliver` then takes to the result.
+  Tensor room_for(const Tensor& result, const Tensor& input) const {
+    return result.defined() && call_.is_packed() ? like(input, result.size(-1)) : result;
+  }
+
+  void deliver(const Tensor& padded, const Tensor& result) const {
+    if (result.defined() && !padded.is_same(result)) result.copy_(padding_.pack(padded, 0));
+  }
+
+  void deliver_further_outputs(std::span<const Pass> passes, int64_t layer, at::TensorList results) const {
+    for (int64_t side = 0; side < stack_.directions && call_.is_packed(); ++side) {
+      for (size_t index = 0; index < results.size(); ++index)
+        deliver(passes[side].outputs[1 + index], slice_of(results[index], layer * stack_.directions + side));
+    }
   }
 
   // Padding must not reach a product, where 0 × NaN would spoil the weights' gradient.
-  Tensor first_input() const {
-    const Tensor input = padding_.unpack(call_.input, 0);
-    return contiguous(active_.defined() ? at::where(active_.unsqueeze(2), input, 0) : input);
+  Tensor padded_input(const Tensor& tensor, int64_t axis) const {
+    const Tensor input = padding_.unpack(tensor, axis);
+    const bool is_masked = active_.defined() && input.scalar_type() != at::kBool;
+    return contiguous(is_masked ? at::where(active_.unsqueeze(2), input, 0) : input);
   }
 
-  bool has_resets() const { return reset_.defined() && reset_.size(0) > 0; }
-
-  // A reset at step 0 drops a forward scan's initial state, and so its gradient.
-  Tensor cut_at_start(int64_t side) const {
-    return has_resets() && !options_.runs_backwards(side) ? reset_[0] : Tensor();
-  }
-
-  // A reset at step t follows step t - 1 of a forward scan, and step t of a backward one.
-  Tensor cuts(int64_t side) const {
-    if (!has_resets()) return {};
-    const Tensor inner = reset_.slice(0, 1), none = reset_.new_zeros({1, reset_.size(1)});
-    return contiguous(options_.runs_backwards(side) ? at::cat({none, inner}) : at::cat({inner, none}));
-  }
-
-  std::array<Tensor, kRoles> by_role(at::TensorList list, int64_t scan) const {
-    std::array<Tensor, kRoles> tensors;
-    for (size_t role = 0; role < roles_.size(); ++role)
-      tensors[roles_[role]] = contiguous(list[scan * roles_.size() + role]);
-    return tensors;
-  }
-
-  std::vector<PassInputs> passes_of(int64_t layer, const Tensor& input) const {
-    std::vector<PassInputs> passes;
-    for (int64_t side = 0; side < directions_; ++side) {
-      const int64_t scan = layer * directions_ + side;
-      passes.push_back({options_, units_, side, input, by_role(call_.weights, scan), active_, cuts(side),
-                        cut_at_start(side), slice_of(zoneout_mask_, scan),
-                        contiguous(slice_of(call_.recurrent_mask, scan)), slice_of(saved_.records, scan),
-                        record_index_});
-    }
-    return passes;
+  // What is the same forward and backward.
+  Pass pass_of(int64_t layer, int64_t side, const Tensor& input) const {
+    const int64_t scan = layer * stack_.directions + side;
+    Pass pass{};
+    pass.step = stack_.step_of(layer, side);
+    pass.runs_backwards = stack_.runs_backwards(side);
+    pass.inputs = slices_of(side_inputs_, scan);
+    pass.inputs.insert(pass.inputs.begin(), input);
+    pass.contexts = slices_of(contexts_, scan);
+    for (const Tensor& weight : at::TensorList(call_.weights).slice(scan * weights_, weights_))
+      pass.weights.push_back(contiguous(weight));
+    pass.active = active_;
+    pass.reset = reset_;
+    pass.records = slice_of(saved_.records, scan);
+    pass.record_index = record_index_;
+    return pass;
   }
 
   const c10::DeviceGuard on_device_;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
   const LayerRunner run_layer_;
   const Products products_;
-  const Call& call_;
-  const Options& options_;
-  const Units units_;
-  const size_t states_;
-  const int64_t directions_;
-  const std::vector<Role> roles_;
+  const Work& work_;
+  const Operands& call_;
+  const Description& stack_;
+  const size_t states_, weights_;  // of one scan
   const Padding padding_;
   const Tensor active_;
   Tensor reset_;
-  const Tensor zoneout_mask_, dropout_mask_;
+  const Tensor dropout_mask_;
   const Saved saved_;
   Tensor record_index_;
+  Tensors side_inputs_, contexts_;
 };
 
 }  // namespace
 
-void forward(LayerRunner runner, const Call& call, const Units& units, const Tensors& results, const Saved& saved) {
-  Stack(runner, call, units, saved).forward(results);
+const char* kernels_obstacle(const Tensor& input) {
+  if (launchers() == nullptr) return "this build has no CUDA kernels; `python -m torch_rnn.check` says why";
+  if (!has_fused_dtype(input)) return "the CUDA kernels take float64, float32, float16 and bfloat16 only";
+  const std::optional<Device> device = gpu_of(input);
+  if (device && !device->has_kernels)
+    return "this build has no CUDA kernels for this GPU; rebuild with it in TORCH_CUDA_ARCH_LIST, if nvcc supports it";
+  if (device && !device->has_bfloat16 && input.scalar_type() == at::kBFloat16)
+    return "the CUDA kernels need sm_80 or newer for bfloat16";
+  return nullptr;
 }
 
-void backward(LayerRunner runner, const Call& call, const Units& units, const Saved& saved, const Tensors& result_grads,
+void forward(LayerRunner runner, const Work& work, const Tensors& results, const Saved& saved) {
+  Stack(runner, work, saved).forward(results);
+}
+
+void backward(LayerRunner runner, const Work& work, const Saved& saved, const Tensors& result_grads,
               const Tensors& grads) {
-  Stack(runner, call, units, saved).backward(result_grads, grads);
+  Stack(runner, work, saved).backward(result_grads, grads);
 }
 
 }  // namespace torch_rnn::cuda

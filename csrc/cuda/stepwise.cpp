@@ -1,139 +1,246 @@
 #include "cuda/stepwise.h"
 
 #include "cuda/pass.h"
+#include "cuda/script.h"
 
 namespace torch_rnn::cuda {
 namespace {
 
-template <class T>
-class Steps {
+using step::Home;
+
+std::shared_ptr<const Script> script_of(const Pass& pass) {
+  if (!pass.backward) return forward_script(pass.step, pass.records.defined());
+  step::Wanted wanted;
+  size_t index = 0;
+  for (const Tensors* grads : {&pass.outputs, &pass.weight_grads}) {
+    for (const Tensor& grad : *grads) wanted[index++] = grad.defined();
+  }
+  return backward_script(pass.step, wanted, pass.adds_to_first_output);
+}
+
+// A product with addresses, at time 0.
+struct TimedGemm {
+  Gemm gemm;
+  int64_t a_bytes, c_bytes;  // between times
+};
+
+// One pass through its script. Only `run` takes memory that grows with the length.
+class ScriptRunner {
  public:
-  Steps(const PassInputs& inputs, const Products& products, Chores& chores)
-      : pass_(inputs, chores), products_(products), step_(pass_.describe()) {
-    step_.recurrent = address<T>(recurrent_);
-    step_.new_h = address<T>(new_h_);
-    step_.handed = address<T>(handed_);
-    if (pass_.first_gates == 0) return;
-    if (pass_.backward) {
-      chores.zero(fed_grad_ = pass_.sums(pass_.states[0].sizes()));
-    } else {
-      fed_ = pass_.stored(pass_.states[0].sizes(), true);
-      chores.copy({pass_.first_states[0], pass_.cut_at_start, pass_.keep}, fed_);
-    }
+  ScriptRunner(const Pass& pass, const Products& products, Chores& chores)
+      : pass_(pass),
+        products_(products),
+        script_(script_of(pass)),
+        lanes_(std::clamp<int64_t>(divide_up(kBlocksToFillAGpu, std::max<int64_t>(pass.rows(), 1)), 1,
+                                   std::max<int64_t>(pass.steps(), 1))),
+        carried_(pass, sums_outside_steps() ? lanes_ : 1, chores),
+        tensors_(script_->buffers.size()) {
+    for (const auto& [state, buffer] : script_->copies_of_states)
+      carried_.copy_first_state(state, tensors_[buffer] = tensor_for(script_->buffers[buffer]), chores);
   }
 
   void run() {
-    pass_.begin(products_);
-    if (pass_.steps > 0 && pass_.rows > 0) pass_.backward ? backward() : forward();
-    pass_.end(products_);
+    if (!pass_.has_tokens()) return;
+    for (size_t index = 0; index < tensors_.size(); ++index) {
+      if (!tensors_[index].defined()) tensors_[index] = tensor_for(script_->buffers[index]);
+      arrays_.push_back(array_of(script_->buffers[index], tensors_[index]));
+    }
+    run_on_all_tokens(script_->before);
+    run_steps();
+    run_on_all_tokens(script_->after);
+    tensors_.clear();
   }
 
-  void finish(Chores& chores) const { pass_.finish(chores, fed_grad_); }
+  void finish(Chores& chores) const { carried_.finish(chores); }
 
  private:
-  static constexpr int kOpen = 1, kClose = 2, kEdge = 4;
+  static constexpr int64_t kBlocksToFillAGpu = 1024;
+  using Bound = std::vector<std::variant<Round, TimedGemm>>;
 
-  void forward() {
-    const int64_t first_gates = pass_.first_gates, outputs = pass_.units.outputs;
-    const bool links = pass_.links, projects = pass_.projects;
-    const Tensor link = pass_.stored(new_h_.sizes(), links), unprojected = pass_.stored(new_h_.sizes(), projects);
-    const Gemm first =
-        first_gates == 0 ? Gemm{} : product(fed_, first_weights().t(), recurrent_.narrow(1, 0, first_gates));
-    const Gemm second = links ? product(link, second_weights().t(), recurrent_.slice(1, first_gates)) : Gemm{};
-    const Gemm projection =
-        projects ? product(unprojected, pass_.weights[kWeightHr].t(), new_h_.narrow(1, 0, outputs)) : Gemm{};
-    step_.fed = address(fed_);
-    step_.link = address(link);
-    step_.unprojected = address(unprojected);
-    for (int64_t done = 0; done < pass_.steps; ++done) {
-      pass_.move_to(step_, time_of(done));
-      products_.run(first);
-      if (links) launch(kOpen);
-      products_.run(second);
-      launch((links ? 0 : kOpen) | kClose | (projects ? 0 : kEdge));
-      products_.run(projection);
-      if (projects) launch(kEdge);
+  bool sums_outside_steps() const {
+    return std::ranges::any_of(script_->buffers, [](const Script::Buffer& buffer) {
+      return buffer.home == Home::kVectorSum && buffer.has_tokens;
+    });
+  }
+
+  Tensor tensor_for(const Script::Buffer& buffer) const {
+    switch (buffer.home) {
+      case Home::kInput: {
+        const Tensor& input = pass_.inputs[buffer.index];
+        return buffer.is_factor ? input.to(pass_.input().scalar_type()) : input;
+      }
+      case Home::kOutput: return pass_.outputs[buffer.index];
+      case Home::kContext: return pass_.contexts[buffer.index];
+      case Home::kState: return carried_.states[buffer.index];
+      case Home::kVector: return pass_.weights[buffer.index];
+      case Home::kVectorSum: return carried_.shares[buffer.index];
+      case Home::kRecord: return pass_.records;
+      default: break;
+    }
+    const std::array sizes{pass_.steps(), pass_.rows(), buffer.parts * buffer.units};
+    const auto shape = at::IntArrayRef(sizes).slice(buffer.has_tokens ? 0 : 1);
+    return buffer.is_factor ? pass_.stored(shape) : pass_.sums(shape);
+  }
+
+  Array array_of(const Script::Buffer& buffer, const Tensor& tensor) const {
+    Array array{};
+    if ((array.data = address(tensor)) == nullptr) return array;
+    const at::ScalarType dtype = tensor.scalar_type();
+    array.type = dtype == at::kBool                     ? Array::kBool
+                 : dtype == pass_.input().scalar_type() ? Array::kStored
+                                                        : Array::kSums;
+    array.unit_stride = tensor.stride(-1) == 0 ? 0 : 1;
+    if (buffer.home == Home::kRecord) {
+      const int64_t bytes = tensor.element_size();
+      array.data = address(tensor, 0, record_offset(*pass_.step, buffer.index, bytes));
+      array.rows = Array::kByRecord;
+      array.row_stride = tensor.size(-1);
+      array.part_stride = step::padded_units(buffer.units, bytes);
+      return array;
+    }
+    if (buffer.bias_weight >= 0) array.bias = address(pass_.weights[buffer.bias_weight], buffer.bias_offset);
+    array.rows = buffer.home == Home::kVectorSum ? Array::kByLane : Array::kByToken;
+    array.time_stride = tensor.dim() > 2 ? tensor.stride(0) : 0;
+    array.row_stride = tensor.dim() > 1 ? tensor.stride(-2) : 0;
+    array.part_stride = buffer.units;
+    return array;
+  }
+
+  Round bind(const Script::Launch& launch) const {
+    Round round = launch.round;
+    round.storage = storage_of(pass_.input());
+    round.rows = pass_.rows();
+    round.lanes = 1;
+    round.active = address<uint8_t>(pass_.active);
+    round.record_index = address<int64_t>(pass_.record_index);
+    for (size_t index = 0; index < launch.buffers.size(); ++index) round.arrays[index] = arrays_[launch.buffers[index]];
+    return round;
+  }
+
+  // From this column of a place on. Products meet contiguous tensors only.
+  Matrix matrix_at(Script::Place place, int64_t column, int64_t batch_stride) const {
+    const Tensor& tensor = tensors_[place.buffer];
+    const int64_t offset = place.part * script_->buffers[place.buffer].units + column;
+    return {address(tensor, 0, offset), tensor.size(-1), false, batch_stride};
+  }
+
+  int64_t bytes_between_times(Script::Place place) const {
+    return arrays_[place.buffer].time_stride * tensors_[place.buffer].element_size();
+  }
+
+  // A dense matrix takes one product. A block-diagonal one takes one for each part, with a batch of all blocks.
+  void bind(const Script::Multiplication& task, int64_t tokens, Bound& bound) const {
+    using Target = Script::Multiplication::Target;
+    const auto [weight, first_row, parts, units, depth, blocks] = task.matrix;
+    if (task.matrix.size() == 0) return;
+    const int64_t pieces = blocks > 1 ? parts : 1, lines = parts * units / pieces / blocks;
+    const Tensor& weights = (task.target == Target::kMatrixGradient ? pass_.weight_grads : pass_.weights)[weight];
+    const Script::Place from = task.target == Target::kWide ? task.narrow : task.wide;
+    const Script::Place to = task.target == Target::kWide ? task.wide : task.narrow;
+    for (int64_t piece = 0; piece < pieces; ++piece) {
+      const Matrix narrow = matrix_at(task.narrow, 0, depth), wide = matrix_at(task.wide, piece * units, lines);
+      const Matrix matrix{address(weights, 0, (first_row + piece * units) * depth), depth, false, lines * depth};
+      const auto add = [&](const Tensor& result, std::array<int64_t, 3> sizes, Matrix a, Matrix b, Matrix c,
+                           bool adds) {
+        bound.emplace_back(TimedGemm{{storage_of(weights), storage_of(result), sizes[0], sizes[1], sizes[2], a, b, c,
+                                      adds, allows_tf32(), blocks},
+                                     bytes_between_times(from),
+                                     bytes_between_times(to)});
+      };
+      if (task.target == Target::kWide) {
+        add(tensors_[to.buffer], {tokens, lines, depth}, narrow, matrix.turned(), wide, task.adds);
+      } else if (task.target == Target::kNarrow) {
+        add(tensors_[to.buffer], {tokens, depth, lines}, wide, matrix, narrow, task.adds || piece > 0);
+      } else {
+        add(weights, {lines, depth, tokens}, wide.turned(), narrow, matrix, false);
+      }
     }
   }
 
-  void backward() {
-    const int64_t first_gates = pass_.first_gates;
-    const bool links = pass_.links, projects = pass_.projects;
-    const Tensor inputs = pass_.sums(recurrent_.sizes());
-    step_.input = address<T>(inputs);
-    step_.fed_grad = address<T>(fed_grad_);
-    // These take step 0's gradients, and are moved to each step's.
-    const Tensor& grads = pass_.tokens.recurrent_grads;
-    Gemm first = first_gates > 0 ? product(grads[0].narrow(1, 0, first_gates), first_weights(), fed_grad_) : Gemm{};
-    Gemm second = links ? product(grads[0].slice(1, first_gates), second_weights(), handed_) : Gemm{};
-    Gemm projection = projects ? product(pass_.tokens.projected_grads[0], pass_.weights[kWeightHr], new_h_) : Gemm{};
-    for (int64_t done = pass_.steps - 1; done >= 0; --done) {
-      pass_.move_to(step_, time_of(done));
-      first.a.data = step_.recurrent_grad;
-      second.a.data = links ? address(grads, time_of(done), first_gates) : nullptr;
-      projection.a.data = step_.projected_grad;
-      if (projects) launch(kEdge);
-      products_.run(projection);
-      launch((projects ? 0 : kEdge) | kClose | (links ? 0 : kOpen));
-      products_.run(second);
-      if (links) launch(kOpen);
-      products_.run(first);
+  Bound bind(const Script::Tasks& tasks, int64_t tokens) const {
+    Bound bound;
+    bound.reserve(tasks.size());
+    for (const auto& task : tasks) {
+      std::visit(step::Overloaded{[&](const Script::Launch& launch) { bound.emplace_back(bind(launch)); },
+                                  [&](const Script::Multiplication& each) { bind(each, tokens, bound); }},
+                 task);
+    }
+    return bound;
+  }
+
+  void run_on_all_tokens(const Script::Tasks& tasks) const {
+    for (auto& task : bind(tasks, pass_.steps() * pass_.rows())) {
+      if (auto* round = std::get_if<Round>(&task)) {
+        round->end = pass_.steps();
+        round->lanes = lanes_;
+        launchers()->round(*round);
+      } else {
+        products_.run(std::get<TimedGemm>(task).gemm);
+      }
     }
   }
 
-  Tensor first_weights() const { return pass_.weights[kWeightHh].narrow(0, 0, pass_.first_gates); }
-  Tensor second_weights() const { return pass_.weights[kWeightHh].slice(0, pass_.first_gates); }
-  int64_t time_of(int64_t done) const {
-    return pass_.options.runs_backwards(pass_.side) ? pass_.steps - 1 - done : done;
-  }
-
-  void launch(int parts) {
-    step_.does_open = (parts & kOpen) != 0;
-    step_.does_close = (parts & kClose) != 0;
-    step_.does_edge = (parts & kEdge) != 0;
-    if constexpr (std::is_same_v<T, float>) {
-      launchers()->step_float(step_);
-    } else {
-      launchers()->step_double(step_);
+  void run_at(Bound& tasks, int64_t time, int64_t next_time = -1) const {
+    for (auto& task : tasks) {
+      if (auto* round = std::get_if<Round>(&task)) {
+        round->time = time;
+        round->end = time + 1;
+        round->next_time = next_time;
+        round->reset = next_time >= 0 ? address<uint8_t>(pass_.reset, std::max(time, next_time)) : nullptr;
+        launchers()->round(*round);
+      } else {
+        auto [gemm, a_bytes, c_bytes] = std::get<TimedGemm>(task);
+        gemm.a.data = static_cast<char*>(gemm.a.data) + time * a_bytes;
+        gemm.c.data = static_cast<char*>(gemm.c.data) + time * c_bytes;
+        products_.run(gemm);
+      }
     }
   }
 
-  Pass<T> pass_;
+  void run_steps() const {
+    const int64_t rows = pass_.rows(), steps = pass_.steps();
+    Bound opening = bind(script_->opening, rows), middle = bind(script_->middle, rows);
+    Bound turning = bind(script_->turning, rows), closing = bind(script_->closing, rows);
+    const int64_t direction = pass_.runs_backwards != pass_.backward ? -1 : 1;
+    int64_t time = direction > 0 ? 0 : steps - 1;
+    run_at(opening, time);
+    for (int64_t done = 1; done <= steps; ++done, time += direction) {
+      run_at(middle, time);
+      done < steps ? run_at(turning, time, time + direction) : run_at(closing, time);
+    }
+  }
+
+  const Pass& pass_;
   const Products& products_;
-  const Tensor recurrent_ = pass_.sums({pass_.rows, pass_.gates});
-  const Tensor new_h_ = pass_.sums({pass_.rows, pass_.units.hidden}), handed_ = pass_.sums(new_h_.sizes());
-  Tensor fed_, fed_grad_;  // the recurrent product's operand, or in backward its result
-  Step<T> step_;
+  const std::shared_ptr<const Script> script_;
+  const int64_t lanes_;  // of the launches outside the steps
+  const Carried carried_;
+  Tensors tensors_;  // of each buffer, as are the arrays
+  std::vector<Array> arrays_;
 };
-
-template <class T>
-void run_directions(std::span<const PassInputs> directions, const Products& products) {
-  Chores chores;
-  std::vector<Steps<T>> sides;
-  sides.reserve(directions.size());
-  for (const PassInputs& inputs : directions) sides.emplace_back(inputs, products, chores);
-  chores.run();
-  for (Steps<T>& side : sides) side.run();
-  for (const Steps<T>& side : sides) side.finish(chores);
-  chores.run();
-}
 
 }  // namespace
 
-const char* stepwise_obstacle(const Tensor& input) {
-  if (launchers() == nullptr) return "this build has no CUDA kernels; `python -m torch_rnn.check` says why";
-  if (!has_fused_dtype(input)) return "the CUDA kernels take float64, float32, float16 and bfloat16 only";
-  const std::optional<Device> device = gpu_of(input);
-  if (device && !device->has_kernels)
-    return "this build has no CUDA kernels for this GPU; rebuild with it in TORCH_CUDA_ARCH_LIST, if nvcc supports it";
-  if (device && !device->has_bfloat16 && input.scalar_type() == at::kBFloat16)
-    return "the CUDA kernels need sm_80 or newer for bfloat16";
+const char* stepwise_obstacle(const Call& call) {
+  if (const char* obstacle = kernels_obstacle(call.input)) return obstacle;
+  const Work work = work_of(call, units_of(call));
+  for (const auto& layer : work.description->steps) {
+    for (const auto& step : layer) {
+      if (const char* obstacle = step ? script_obstacle(*step) : nullptr) return obstacle;
+    }
+  }
   return nullptr;
 }
 
-void run_stepwise(std::span<const PassInputs> directions, const Products& products) {
-  directions.front().input.scalar_type() == at::kDouble ? run_directions<double>(directions, products)
-                                                        : run_directions<float>(directions, products);
+void run_stepwise(std::span<const Pass> directions, const Products& products) {
+  Chores chores;
+  std::vector<ScriptRunner> runners;
+  runners.reserve(directions.size());
+  for (const Pass& pass : directions) runners.emplace_back(pass, products, chores);
+  chores.run();
+  for (ScriptRunner& runner : runners) runner.run();
+  for (const ScriptRunner& runner : runners) runner.finish(chores);
+  chores.run();
 }
 
 }  // namespace torch_rnn::cuda

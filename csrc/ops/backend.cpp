@@ -55,7 +55,7 @@ const char* obstacle_for(Engine engine, const Call& call) {
   if (!cuda::is_on_gpu(input)) return "it needs CUDA tensors";
   if (engine == Engine::kCudnn) return cuda::cudnn_obstacle(call);
   if (const char* obstacle =
-          engine == Engine::kPersistent ? cuda::persistent_obstacle(call) : cuda::stepwise_obstacle(input))
+          engine == Engine::kPersistent ? cuda::persistent_obstacle(call) : cuda::stepwise_obstacle(call))
     return obstacle;
   return has_failed_proof(engine, call) ? "our kernels for this call failed their first-use check on this GPU"
                                         : nullptr;

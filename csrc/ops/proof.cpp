@@ -6,7 +6,8 @@
 #include <map>
 #include <mutex>
 
-#include "common/rules.h"
+#include "cells/cells.h"
+#include "cells/rules.h"
 #include "cuda/persistent.h"
 #include "cuda/products.h"
 #include "ops/job.h"
@@ -14,8 +15,11 @@
 namespace torch_rnn {
 namespace {
 
-// The four flags are TF32, layer norm, custom rules and a projection.
-using Key = std::tuple<at::DeviceIndex, Engine, at::ScalarType, CellKind, bool, bool, bool, bool>;
+// The kinds of a step's phases, with the number of each pointwise kernel and whether each product is block-diagonal.
+using Outline = std::vector<std::pair<size_t, int>>;
+
+// The flag is TF32.
+using Key = std::tuple<at::DeviceIndex, Engine, at::ScalarType, bool, Outline>;
 
 struct Verdicts {
   std::mutex mutex;  // never held during a check
@@ -30,16 +34,27 @@ Verdicts& verdicts() {
 
 bool uses_tf32(const Call& call) { return call.input.scalar_type() == at::kFloat && cuda::allows_tf32(); }
 
+// Recurrent dropout and zoneout are left out, since every problem has them.
+Outline outline_of(const step::Step& step) {
+  Outline outline;
+  for (const std::vector<step::Phase>& phases : step.phases) {
+    for (const step::Phase& phase : phases) {
+      if (const auto* pointwise = std::get_if<step::Pointwise>(&phase)) {
+        const int kernel = pointwise->kernel;
+        if (kernel != step::number_of<DropOut>() && kernel != step::number_of<ZoneOut>())
+          outline.emplace_back(phase.index(), kernel);
+      } else {
+        const auto* product = std::get_if<step::Product>(&phase);
+        outline.emplace_back(phase.index(), product != nullptr && product->matrix.blocks > 1);
+      }
+    }
+  }
+  return outline;
+}
+
 Key key_of(Engine engine, const Call& call) {
-  const Options& options = call.options;
-  return {call.input.device().index(),
-          engine,
-          call.input.scalar_type(),
-          options.kind(),
-          uses_tf32(call),
-          options.layer_norm,
-          has_custom_rules(options),
-          options.proj_size > 0};
+  return {call.input.device().index(), engine, call.input.scalar_type(), uses_tf32(call),
+          outline_of(describe(call.options, units_of(call))->first())};
 }
 
 std::optional<bool> verdict_on(const Key& key) {
@@ -69,45 +84,49 @@ class Pattern {
   uint64_t state_ = 0;
 };
 
-// With every option that the kernel for `like` decides on at run time. It is solved in float64 on the CPU, which loads
-// none of ATen's GPU kernels.
+// Options whose step has the outline of the given ones', and all that its kernels decide on at run time.
+Options options_like(Options options, int64_t hidden) {
+  if (has_custom_rules(options)) make_rules_smooth(options);  // at a kink, rounding alone would change a gradient
+  options.backend = "composite";
+  options.num_layers = 1;
+  options.proj_size = options.proj_size > 0 ? hidden / 2 : 0;
+  options.bias = options.bidirectional = options.return_output = options.return_states = true;
+  options.reverse = options.batch_first = options.single_step = options.training = false;
+  options.dropout = options.zoneout = options.weight_dropout = options.recurrent_dropout = 0;
+  return options;
+}
+
+// Its tensors are those that the description asks for. It is solved in float64 on the CPU, which loads none of ATen's
+// GPU kernels.
 struct Problem {
   // Nine rows fill more than one `mma`.
   static constexpr int64_t kSteps = 3, kRows = 9, kInputs = 8;
 
-  Problem(const Options& like, int64_t hidden) {
-    Options& options = call.options;
-    options.backend = "composite";
-    options.cell = like.cell;
-    options.layer_norm = like.layer_norm;
-    options.reset_after = like.reset_after;
-    options.proj_size = like.proj_size > 0 ? hidden / 2 : 0;
-    options.bidirectional = options.return_states = true;
-    const CellShape shape = options.shape();
-    if (has_custom_rules(like)) {  // smooth ones: at a kink, rounding alone would change a gradient
-      options.activations = shape.states > 1  ? "Sigmoid, Softsign, Tanh"
-                            : shape.gates > 1 ? "Sigmoid, Softsign"
-                                              : "Elu";
-      options.peephole = shape.states > 1;
-    }
+  Problem(const Options& like, bool has_heads, int64_t hidden) {
+    call.options = options_like(like, hidden);
+    Units units = call.options.units(kInputs, hidden);
+    if (has_heads) units.heads = 2;
+    const auto stack =
+        describe(call.options, units, {.zoneout_mask = true, .recurrent_mask = true, .state_sequences = true});
+    const step::Step& step = stack->first();
 
     Pattern pattern;
-    const Units units = options.units(kInputs, hidden);
     call.input = pattern.values({kSteps, kRows, kInputs}, 2);
     call.mask = pattern.flags({kSteps, kRows}).logical_not();
     call.reset = pattern.flags({kSteps, kRows});
     call.zoneout_mask = pattern.flags({2, kSteps, kRows, units.outputs});
     call.recurrent_mask = pattern.flags({2, kRows, units.outputs}).logical_not().to(at::kDouble);
-    result_grads = {pattern.values({kSteps, kRows, 2 * units.outputs}, 1)};
-    for (int state = 0; state < shape.states; ++state) {
-      call.hx.push_back(pattern.values({2, kRows, units.of_state(state)}, 1));
+    result_grads = {pattern.values({kSteps, kRows, 2 * stack->output_units()}, 1)};
+    for (size_t state = 0; state < step.states.size(); ++state) {
+      // A cell may divide by a state that it keeps positive.
+      call.hx.push_back(pattern.values({2, kRows, stack->state_units(state)}, 1).abs());
       result_grads.push_back(pattern.values(call.hx.back().sizes(), 1));
     }
-    for (int state = 0; state < shape.states; ++state)
-      result_grads.push_back(pattern.values({2, kSteps, kRows, units.of_state(state)}, 1));
-    for (int64_t scan = 0; scan < 2; ++scan) {
-      for (const Role role : options.roles())
-        call.weights.push_back(pattern.values(options.weight_shape(role, scan, units), is_matrix(role) ? 0.25 : 1));
+    for (size_t output = 1; output < step.outputs.size(); ++output)
+      result_grads.push_back(pattern.values({2, kSteps, kRows, stack->output_units(output)}, 1));
+    for (int64_t side = 0; side < 2; ++side) {
+      for (const step::Weight& weight : stack->step_of(0, side)->weights)
+        call.weights.push_back(pattern.values(weight.shape, weight.shape.size() > 1 ? 0.25 : 1));
     }
     expected = outcome(Job(call));
   }
@@ -161,10 +180,11 @@ std::string find_fault(const Problem& problem, const Job& job) {
 }
 
 std::string find_fault(Engine engine, const Call& like) {
+  const bool has_heads = units_of(like).heads > 1;
   // 72 units have several warps, members, parts and slices, and an odd slice and band at the end.
   for (const int64_t hidden : {72, 24, 8}) {
     // In a thread of its own, the caller's modes and hooks neither see nor change the composite engine's work.
-    const auto solve = [&] { return Problem(like.options, hidden); };
+    const auto solve = [&] { return Problem(like.options, has_heads, hidden); };
     const Problem problem = std::async(std::launch::async, solve).get().on(like.input.options(), engine);
     if (engine == Engine::kStepwise) return find_fault(problem, Job(problem.call));
     if (cuda::persistent_obstacle(problem.call) != nullptr) continue;

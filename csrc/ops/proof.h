@@ -1,6 +1,6 @@
 // The first-use check. Before a process relies on one of our CUDA kernels on a device, that kernel runs a small fixed
 // problem forward and backward, and must agree with the composite engine. A verdict holds for a device, a backend, a
-// precision and a kind of cell: whatever selects a kernel or a product.
+// precision and the outline of a step: whatever selects a kernel or a product.
 #pragma once
 
 #include "ops/backend.h"

@@ -175,3 +175,21 @@ def test_it_compiles_into_one_graph_and_runs_forward_once():
             assert counts.launches == 2
         assert_identical(actual, outcome(layer, x))
     assert calls == []
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize(("first", "second"), [("stepwise", "persistent"), ("persistent", "stepwise")])
+def test_each_backend_reads_the_records_of_the_other(first, second, kind, layer_norm):
+    """Only the second direction has its own activations."""
+    usual = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"]}.get(kind, ["Tanh"])
+    options = {"layer_norm": layer_norm, "bidirectional": True}
+    weights = [each.detach() for each in single(kind, 5, **options).parameters()]
+    arguments = torch.randn(4, 3, 3), [torch.randn(2, 3, 5) for _ in range(1 + (kind == "LSTM"))], weights
+    options |= {"cell": kind.lower(), "activations": ", ".join([*usual, *usual[:-1], "Softsign"])}
+    results, saved = torch.ops.torch_rnn._scan_and_save(*arguments, backend=first, **options)
+    leading = results, saved, [True] * (1 + len(arguments[1]) + len(weights))
+    with controlled() as counts:
+        actual = torch.ops.torch_rnn._scan_backward(*leading, *arguments, backend=second, **options)
+        assert (counts.launches == 1) == (second == "persistent")
+    assert_close(actual, torch.ops.torch_rnn._scan_backward(*leading, *arguments, backend="composite", **options), 2e-4)

@@ -17,7 +17,7 @@ import torch_rnn
 from torch_rnn.check import _layouts, _runner, _stages
 
 OF_TEAMS = ["nobody looks at the tags", "the exchange has one buffer", "a member is silent"]
-OF_STEPS = ["a reset leaves c alone in a step", "a reset at step 0 is lost"]
+OF_STEPS = [name for name, (file, *_) in FAULTS.items() if file in ("instructions.h", "round_row.h", "chores.h")]
 OF_STRIDES = "a step's stride is derived from a row's"
 
 
@@ -80,7 +80,10 @@ class TestFirstUse:
         state = torch.get_rng_state()
         for layer, x in samples:
             assert torch_rnn.explain(layer, x).backend == "stepwise"
-            assert [launches_of(layer, x) for _ in range(2)] == [4 + 2 * 2 * 3, 4]
+            assert [launches_of(layer, x) for _ in range(2)] == [
+                4 + 2 * 2 * (3 + 1),
+                4,
+            ]  # the check's steps open with dropout
         assert torch.equal(torch.get_rng_state(), state)
 
     def test_it_is_put_off_during_graph_capture(self):

@@ -5,6 +5,7 @@ import test_permute
 import test_sequences
 import torch
 from cudnn_stand_ins import calls
+from emulated import controlled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ALL_KINDS, Recorder, assert_close, assert_identical, make, outcome, values
@@ -99,3 +100,24 @@ def test_permute_with_more_tiles_than_blocks():
     with Recorder() as recorder:
         test_permute.assert_permutes(torch.randn(4200, 8, 9), (0, 2, 1))
     assert "torch_rnn::_permute" in recorder.names
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "each"),
+    [
+        ("LSTM", {}, 1),
+        ("LSTM", {"layer_norm": True, "zoneout": 0.1, "peephole": True}, 1),
+        ("IndRNN", {}, 1),
+        ("LSTM", {"proj_size": 2}, 2),
+        ("GRU", {"reset_after": False}, 2),
+    ],
+    ids=str,
+)
+def test_a_step_takes_one_launch_for_each_product(kind, options, each):
+    """Backward may take one more, which carries the last product to the gradients of the initial states."""
+    layer, x = make(kind, 3, 5, backend="stepwise", **options).eval(), values(6, 2, 3)
+    with controlled() as counts:
+        loss = layer(x)[0].sum()
+        assert counts.launches == 6 * each
+        loss.backward()
+        assert counts.launches == 2 * 6 * each + (kind != "IndRNN")

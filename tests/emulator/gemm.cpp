@@ -46,9 +46,15 @@ void multiply(const Gemm& product) {
   }
 }
 
+Matrix member_of(Matrix batch, Storage storage, int64_t index) {
+  const int bytes = storage == Storage::kFloat64 ? 8 : storage == Storage::kFloat32 ? 4 : 2;
+  batch.data = static_cast<char*>(batch.data) + index * batch.batch_stride * bytes;
+  return batch;
+}
+
 struct EmulatedBlas final : Blas {
   void run(const Gemm& product) const override {
-    if (std::min({product.rows, product.columns, product.depth}) < 1 || product.c.transposed ||
+    if (std::min({product.rows, product.columns, product.depth, product.batch}) < 1 || product.c.transposed ||
         product.c.stride < product.columns) {
       throw std::runtime_error("gemm: an empty product, or a result that is not row-major");
     }
@@ -57,7 +63,13 @@ struct EmulatedBlas final : Blas {
         (product.storage == Storage::kBFloat16 && !emulator::controls().device.has_bfloat16)) {
       throw std::runtime_error("gemm: these dtypes are not supported");
     }
-    is_double ? multiply<double>(product) : multiply<float>(product);
+    for (int64_t index = 0; index < product.batch; ++index) {
+      Gemm one = product;
+      one.a = member_of(product.a, product.storage, index);
+      one.b = member_of(product.b, product.storage, index);
+      one.c = member_of(product.c, product.c_storage, index);
+      is_double ? multiply<double>(one) : multiply<float>(one);
+    }
   }
 };
 

@@ -60,7 +60,7 @@ Device describe_device(void (* /*kernel*/)(Argument)) {
 template <class Argument>
 void launch(void (*kernel)(Argument), const Grid& grid, const Argument& argument) {
   static_assert(sizeof(Argument) <= 4096, "a kernel's parameters are limited to 4 KiB");
-  constexpr bool kRunsCell = requires { argument.kind; } || requires { argument.sides; };
+  constexpr bool kRunsCell = requires { argument.instructions; } || requires { argument.sides; };
   emulator::run(grid, [&] { kernel(argument); }, !kRunsCell);
 }
 

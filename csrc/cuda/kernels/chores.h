@@ -16,10 +16,7 @@ struct ChoreGrid {
 template <class T>
 TORCH_RNN_DEVICE T chore_value(const Chore& chore, int64_t row, int64_t column) {
   if (chore.cleared != nullptr && chore.cleared[row] != 0) return 0;
-  const int64_t dense = row * chore.columns + column;
-  T value = load_stored<T>(chore.from_storage, chore.from, row * chore.row_stride + column * chore.column_stride);
-  if (chore.factor != nullptr) value *= load_stored<T>(chore.factor_storage, chore.factor, dense);
-  return chore.addend != nullptr ? value + static_cast<const T*>(chore.addend)[dense] : value;
+  return load_stored<T>(chore.from_storage, chore.from, row * chore.row_stride + column * chore.column_stride);
 }
 
 template <class T>

@@ -9,7 +9,7 @@
 // Whoever overwrites round n has then received round n + 1 from everybody, who sent it after reading round n.
 #pragma once
 
-#include "cuda/kernels/launchers.h"
+#include "cuda/kernels/sequence.h"
 #include "hardware.h"
 
 namespace torch_rnn::cuda {

@@ -6,6 +6,7 @@
 #include "cuda/kernels/step_view.h"
 #include "cuda/kernels/resident_product.h"
 // clang-format on
+#include "cuda/kernels/warp.h"
 
 namespace torch_rnn::cuda {
 
@@ -15,12 +16,11 @@ struct StepFlags {
 };
 
 template <class Cell, class Rules, bool kNormalizes, Math kMath, bool kBackward>
-class Resident : protected StepView<float, Cell, Rules, kMath> {
-  using Base = StepView<float, Cell, Rules, kMath>;
+class Resident : protected StepView<Cell, Rules, kMath> {
+  using Base = StepView<Cell, Rules, kMath>;
 
  protected:
-  using Base::step_;
-  static constexpr bool kMultiplies = Base::kFirstGates > 0;
+  using Base::kMultiplies, Base::step_;
 
   TORCH_RNN_DEVICE explicit Resident(const Sequence& sequence)
       : Base(side_of(sequence).step),
@@ -58,7 +58,7 @@ class Resident : protected StepView<float, Cell, Rules, kMath> {
     return step_.record_index != nullptr ? step_.record_index[token] : token;
   }
   TORCH_RNN_DEVICE float& saved(float* record, int64_t slot, int segment) const {
-    return record[slot + segment * step_.record_width + unit_];
+    return record[slot + segment * step_.record.width + unit_];
   }
 
   TORCH_RNN_DEVICE float own(Role role, int segment) const {
@@ -66,7 +66,7 @@ class Resident : protected StepView<float, Cell, Rules, kMath> {
   }
 
   TORCH_RNN_DEVICE void load_unit_weights(Unit<float>& unit) const {
-    for (int weight = 0; weight != Base::kUnitWeights; ++weight) unit.weight[weight] = own(Base::kUnitRole, weight);
+    for (int weight = 0; weight != Base::kUnitWeights; ++weight) unit.weight[weight] = own(kOfUnits, weight);
   }
 
   TORCH_RNN_DEVICE StepFlags fetch_flags(int64_t token) const {
@@ -84,7 +84,7 @@ class Resident : protected StepView<float, Cell, Rules, kMath> {
   TORCH_RNN_DEVICE float row_mean(float sum, int count) {
     const Tiling& tiling = sequence_.tiling;
     const int slots = tiling.means_at / 4 + (means_++ % 2) * (kPersistentThreads / kWarp), warps = tiling.units / kWarp;
-    sum = Base::sum_over_warp(has_unit_ ? sum : 0);
+    sum = sum_over_warp(has_unit_ ? sum : 0);
     if (thread_index() % kWarp == 0) store_shared<float>(slots + thread_index() / kWarp, sum);
     sync_block();
     float total = 0;

@@ -52,8 +52,8 @@ class ResidentBackward : Resident<Cell, Rules, kNormalizes, kMath, true> {
 
   template <int kCount>
   TORCH_RNN_DEVICE void fetch_norm(NormSite site, float* record, Norm<kCount>& norm) const {
-    for (int gate = 0; gate < kCount; ++gate) norm.normal[gate] = saved(record, this->place_of(site).normal, gate);
-    norm.scale = record[step_.record.scales + static_cast<int>(site)];
+    for (int gate = 0; gate < kCount; ++gate) norm.normal[gate] = saved(record, step_.record.normals[site], gate);
+    norm.scale = record[step_.record.scales[site]];
   }
 
   TORCH_RNN_DEVICE Fetched fetch(int64_t done) const {
@@ -63,17 +63,17 @@ class ResidentBackward : Resident<Cell, Rules, kNormalizes, kMath, true> {
     float* record = step_.records + this->record_number(token) * step_.record.size;
     fetched.flags = this->fetch_flags(token);
     fetched.output_grad = fetch_bits(step_.output, this->at_output(done));
-    fetched.previous[0] = saved(record, step_.record.states, 0);
+    fetched.previous[0] = saved(record, step_.record.previous[0], 0);
     if constexpr (Base::kHasC) {
       fetched.c_grad = fetch_bits(step_.c_sequence, at_unit(token));
-      fetched.previous[1] = saved(record, step_.record.states, 1);
+      fetched.previous[1] = saved(record, step_.record.previous[1], 0);
     }
     for (int memo = 0; memo < Base::kMemos; ++memo) fetched.memo[memo] = saved(record, step_.record.memos, memo);
-    if constexpr (kNormalizes) fetch_norm(NormSite::kInput, record, fetched.input_norm);
-    if constexpr (kNormalizes && Base::kMultiplies) fetch_norm(NormSite::kRecurrent, record, fetched.recurrent_norm);
+    if constexpr (kNormalizes) fetch_norm(kInputNorm, record, fetched.input_norm);
+    if constexpr (kNormalizes && Base::kMultiplies) fetch_norm(kRecurrentNorm, record, fetched.recurrent_norm);
     if constexpr (Base::kLink == Link::kNormalize) {
-      fetched.linked = saved(record, step_.record.link, 0);
-      fetch_norm(NormSite::kLink, record, fetched.link_norm);
+      fetched.linked = saved(record, step_.record.linked, 0);
+      fetch_norm(kLinkNorm, record, fetched.link_norm);
     }
     return fetched;
   }
@@ -180,7 +180,7 @@ class ResidentBackward : Resident<Cell, Rules, kNormalizes, kMath, true> {
   TORCH_RNN_DEVICE void store_sums(const Sums& sums) const {
     store_sum(kBiasIh, sums.bias_ih, kGates);
     store_sum(kBiasHh, Base::kAdditive ? sums.bias_ih : sums.bias_hh, kGates);
-    if constexpr (kHasUnitWeights) store_sum(Base::kUnitRole, sums.weight, Base::kUnitWeights);
+    if constexpr (kHasUnitWeights) store_sum(kOfUnits, sums.weight, Base::kUnitWeights);
     if constexpr (kNormalizes) {
       store_sum(kGainIh, sums.gain_ih, kGates);
       store_sum(kGainHh, sums.gain_hh, kGates);

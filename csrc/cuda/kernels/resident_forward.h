@@ -82,8 +82,8 @@ class ResidentForward : Resident<Cell, Rules, kNormalizes, kMath, false> {
       const FourFloats sums = product_.sums();
       for (int gate = 0; gate < kGates; ++gate) recurrent[gate] = sums.values[gate];
     }
-    if constexpr (kNormalizes) normalize(NormSite::kInput, fetched.input, record);
-    if constexpr (kNormalizes && Base::kMultiplies) normalize(NormSite::kRecurrent, recurrent, record);
+    if constexpr (kNormalizes) normalize(kInputNorm, kGainIh, fetched.input, record);
+    if constexpr (kNormalizes && Base::kMultiplies) normalize(kRecurrentNorm, kGainHh, recurrent, record);
     for (int gate = 0; gate < kGates; ++gate) {
       unit.input[gate] += fetched.input[gate];
       unit.recurrent[gate] = Base::kAdditive ? recurrent[gate] : unit.recurrent[gate] + recurrent[gate];
@@ -93,7 +93,7 @@ class ResidentForward : Resident<Cell, Rules, kNormalizes, kMath, false> {
     } else {
       forward_stage<Cell, Stage::kOpen>(unit, this->rules());
       float linked[1]{unit.handed};
-      normalize(NormSite::kLink, linked, record);
+      normalize(kLinkNorm, kGainC, linked, record);
       unit.linked = linked[0] + own(kShiftC, 0);
       forward_stage<Cell, Stage::kClose>(unit, this->rules());
     }
@@ -101,26 +101,25 @@ class ResidentForward : Resident<Cell, Rules, kNormalizes, kMath, false> {
 
   // Up to and including the gain.
   template <int kCount>
-  TORCH_RNN_DEVICE void normalize(NormSite site, float (&values)[kCount], float* record) {
-    const NormPlace place = this->place_of(site);
+  TORCH_RNN_DEVICE void normalize(NormSite site, Role gain, float (&values)[kCount], float* record) {
     float sum = 0, squares = 0;
     for (const float value : values) sum += value;
     const float mean = this->row_mean(sum, kCount);
     for (const float value : values) squares += (value - mean) * (value - mean);
     const float scale = 1 / std::sqrt(this->row_mean(squares, kCount) + static_cast<float>(kLayerNormEpsilon));
-    if (record != nullptr && this->unit_ == 0) record[step_.record.scales + static_cast<int>(site)] = scale;
+    if (record != nullptr && this->unit_ == 0) record[step_.record.scales[site]] = scale;
     for (int gate = 0; gate < kCount; ++gate) {
       const float normal = (values[gate] - mean) * scale;
-      if (record != nullptr) saved(record, place.normal, gate) = normal;
-      values[gate] = normal * own(place.gain, gate);
+      if (record != nullptr) saved(record, step_.record.normals[site], gate) = normal;
+      values[gate] = normal * own(gain, gate);
     }
   }
 
   TORCH_RNN_DEVICE void save(const Unit<float>& unit, float* record) const {
-    saved(record, step_.record.states, 0) = unit.previous[0];
-    if constexpr (Base::kHasC) saved(record, step_.record.states, 1) = unit.previous[1];
+    saved(record, step_.record.previous[0], 0) = unit.previous[0];
+    if constexpr (Base::kHasC) saved(record, step_.record.previous[1], 0) = unit.previous[1];
     for (int memo = 0; memo < Base::kMemos; ++memo) saved(record, step_.record.memos, memo) = unit.memo[memo];
-    if constexpr (Base::kLink == Link::kNormalize) saved(record, step_.record.link, 0) = unit.linked;
+    if constexpr (Base::kLink == Link::kNormalize) saved(record, step_.record.linked, 0) = unit.linked;
   }
 };
 

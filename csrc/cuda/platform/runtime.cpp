@@ -51,12 +51,20 @@ class Cublas final : public Blas {
       return is_double ? static_cast<const void*>(&doubles[index]) : &floats[index];
     };
     const auto operation = [](const Matrix& matrix) { return matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+    const cudaDataType c_type = kTypes[static_cast<int>(product.c_storage)];
+    const cublasComputeType_t compute = is_double ? CUBLAS_COMPUTE_64F : single;
+    const Matrix &a = product.a, &b = product.b, &c = product.c;
     // cuBLAS is column-major, so it computes cᵀ = bᵀ aᵀ.
-    TORCH_CUDABLAS_CHECK(cublasGemmEx_64(handle_, operation(product.b), operation(product.a), product.columns,
-                                         product.rows, product.depth, scalar(0), product.b.data, type, product.b.stride,
-                                         product.a.data, type, product.a.stride, scalar(1), product.c.data,
-                                         kTypes[static_cast<int>(product.c_storage)], product.c.stride,
-                                         is_double ? CUBLAS_COMPUTE_64F : single, CUBLAS_GEMM_DEFAULT));
+    if (product.batch == 1) {
+      TORCH_CUDABLAS_CHECK(cublasGemmEx_64(handle_, operation(b), operation(a), product.columns, product.rows,
+                                           product.depth, scalar(0), b.data, type, b.stride, a.data, type, a.stride,
+                                           scalar(1), c.data, c_type, c.stride, compute, CUBLAS_GEMM_DEFAULT));
+    } else {
+      TORCH_CUDABLAS_CHECK(cublasGemmStridedBatchedEx_64(
+          handle_, operation(b), operation(a), product.columns, product.rows, product.depth, scalar(0), b.data, type,
+          b.stride, b.batch_stride, a.data, type, a.stride, a.batch_stride, scalar(1), c.data, c_type, c.stride,
+          c.batch_stride, product.batch, compute, CUBLAS_GEMM_DEFAULT));
+    }
   }
 
  private:

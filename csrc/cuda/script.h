@@ -1,0 +1,66 @@
+// A program as the stepwise backend runs it: products, and rounds of instructions between them. It has no addresses, so
+// one script serves every call, length, batch and dtype.
+#pragma once
+
+#include <memory>
+
+#include "cuda/kernels/round.h"
+#include "step/program.h"
+
+namespace torch_rnn::cuda {
+
+struct Script {
+  // The memory of a value. Homes other than `kLocal` and `kNextState` are the caller's.
+  struct Buffer {
+    step::Home home;
+    int index, parts;
+    int64_t units;
+    bool is_factor = false;   // products read it, so it is in the storage dtype and zero in skipped rows
+    bool has_tokens = false;  // it is used outside the steps, so one row for each row of the batch would not do
+    int bias_weight = -1;     // the bias of the product that writes it, which readers add
+    int64_t bias_offset = 0;
+  };
+
+  struct Place {
+    int buffer = -1;
+    int part = 0;
+  };
+
+  // `narrow` is the side with one part, and `wide` the side with the matrix's.
+  struct Multiplication {
+    enum Target : uint8_t { kWide, kNarrow, kMatrixGradient };
+
+    Target target;
+    Place narrow, wide;
+    step::Matrix matrix;
+    bool adds;
+  };
+
+  // The round lacks all that depends on the call. Its arrays are those of these buffers.
+  struct Launch {
+    Round round;
+    std::vector<int> buffers;
+  };
+
+  using Tasks = std::vector<std::variant<Launch, Multiplication>>;
+
+  // A step *opens* up to its first product and *closes* after its last. The order of work is
+  //   before, opening, middle, turning, middle, turning, ..., middle, closing, after
+  // where turning closes one step and opens the next in the same launch.
+  Tasks before, opening, middle, turning, closing, after;
+
+  // In place of an opening that would only make factors of states: the state, and the buffer that starts as its copy.
+  std::vector<std::pair<int, int>> copies_of_states;
+
+  std::vector<Buffer> buffers;
+};
+
+// Why there is no script for this step, or null.
+const char* script_obstacle(const step::Step& step);
+
+// Each thread keeps the last few hundred.
+std::shared_ptr<const Script> forward_script(const std::shared_ptr<const step::Step>& step, bool saves);
+std::shared_ptr<const Script> backward_script(const std::shared_ptr<const step::Step>& step, const step::Wanted& wanted,
+                                              bool adds_to_first_output);
+
+}  // namespace torch_rnn::cuda
