@@ -83,7 +83,7 @@ Tensor checked_lengths(const char* title, const char* name, const Tensor& length
 }
 
 void check_packed_values(std::string_view title, const Tensor& batch_sizes, const Tensor& sorted_indices,
-                         int64_t tokens, int64_t rows) {
+                         int64_t tokens, int64_t rows, const char* states_name) {
   TORCH_CHECK(batch_sizes.is_cpu(), title, ": batch_sizes must be on the CPU, got ", batch_sizes.device());
   // A public operator's arguments may still be lazy zeros or negations.
   const Tensor resolved = batch_sizes._is_zerotensor() ? batch_sizes.clone() : batch_sizes.resolve_neg();
@@ -98,7 +98,7 @@ void check_packed_values(std::string_view title, const Tensor& batch_sizes, cons
   }
   TORCH_CHECK(total == tokens, title, ": batch_sizes must sum to the packed input's ", tokens, " rows, got ", total);
   TORCH_CHECK(rows >= 0, title, ": the batch must not be negative, got ", rows);
-  TORCH_CHECK(sizes.size(0) == 0 || sizes[0] == rows, title, ": hx must have a batch of ", sizes[0],
+  TORCH_CHECK(sizes.size(0) == 0 || sizes[0] == rows, title, ": ", states_name, " must have a batch of ", sizes[0],
               " (batch_sizes[0]), got ", rows);
   if (!sorted_indices.defined()) return;
 

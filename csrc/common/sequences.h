@@ -8,7 +8,7 @@ namespace torch_rnn {
 // These two read values, so only a kernel that has real CPU tensors may call them. Shapes have been checked.
 void check_length_values(std::string_view title, std::string_view name, const Tensor& lengths, int64_t steps);
 void check_packed_values(std::string_view title, const Tensor& batch_sizes, const Tensor& sorted_indices,
-                         int64_t tokens, int64_t rows);
+                         int64_t tokens, int64_t rows, const char* states_name = "hx");
 
 // Returns `lengths`, checked by an operator, which also works on fake tensors and stays in a traced graph.
 Tensor checked_lengths(const char* title, const char* name, const Tensor& lengths, const c10::SymInt& steps);

@@ -109,14 +109,21 @@ void Values::run(const step::Product& product, const Tensor& /*like*/) {
 }
 
 void Values::run(const step::Pointwise& pointwise, const Tensor& like) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!pointwise.code, "torch_rnn: the composite engine interprets no instructions");
   TensorIo io{*this, pointwise, like};
   step::visit_kernel(pointwise.kernel, [&]<class Kernel>(Kernel) { Kernel::forward(io); }, step::CompiledKernels{});
 }
 
 void Values::run(const step::Reduction& reduction, const Tensor& /*like*/) {
+  TORCH_CHECK_NOT_IMPLEMENTED(reduction.kind == step::Reducer::kLayerNorm && reduction.groups == 1,
+                              "torch_rnn: the composite engine's only reduction is layer norm over a whole row");
   const Tensor x = get(reduction.operand);
   set(reduction.result, at::layer_norm_symint(x, {x.sym_size(-1)}, if_defined(get(reduction.gain)),
                                               if_defined(get(reduction.shift)), reduction.epsilon));
+}
+
+void Values::run(const step::Gather& /*gather*/, const Tensor& /*like*/) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "torch_rnn: the composite engine runs no gather");
 }
 
 void Values::run(const step::Copy& copy, const Tensor& like) {

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "step/inline.h"
+#include "step/reductions.h"
 
 namespace torch_rnn::cpu {
 
@@ -85,6 +86,16 @@ struct Rows {
   TORCH_RNN_INLINE Rows from(int64_t row) const { return {data + row * stride, stride}; }
 };
 
+// One part of a value, by row.
+template <class T>
+struct PartRows {
+  Rows<T> rows;
+  T* const* records;  // in place of `rows`, unless null
+  int64_t offset;     // in a record
+
+  TORCH_RNN_INLINE T* operator[](int64_t row) const { return records != nullptr ? records[row] + offset : rows[row]; }
+};
+
 // The values of a scan lie side by side in the rows of a few areas.
 enum class Area : uint8_t {
   kVectors,  // one row, of each thread's own
@@ -119,17 +130,43 @@ struct Range {
 template <class T>
 using PointwiseKernel = void (*)(const PointwiseJob<T>&, Range rows, Range units);
 
+// cpu/routine.h has it.
+template <class T>
+struct RoutineJob;
+
 // Layer norm over one row of `segments` × `count` values, with `width` between the segments.
 template <class T>
 struct Norm {
   int64_t segments, count, width;
   double epsilon;
-  const T* from;  // backward: the gradient of the result
-  T* to;          // backward: the gradient of the argument. May be `from`
-  const T* gain;
+  const T* from;              // backward: the gradient of the result
+  T* to;                      // backward: the gradient of the argument. May be `from`
+  const T* gain;              // may be null
   const T* shift;             // forward only; may be null
   T *normal, *scale;          // written by forward unless null, read by backward
   T *gain_grad, *shift_grad;  // added to by backward; either may be null
+};
+
+// A `step::Reduction` over groups of `size` units in one part. All rows are padded to lines, and those of none are
+// null.
+template <class T>
+struct Groups {
+  step::Reducer kind;
+  bool backward;
+  int64_t count, size;
+  double epsilon;
+  PartRows<T> from, to, normal, scale;  // `to` may be `from` unless the kind collapses
+  const T *gain, *shift;
+  T *gain_grad, *shift_grad;
+};
+
+// A run of a `step::Gather`: dense[at + i] = spread[first + i × stride] for each i below `length`. Backward adds the
+// other way.
+template <class T>
+struct GatherRun {
+  PartRows<T> dense, spread;
+  int64_t at, first, stride, length;
+  bool backward;
 };
 
 template <class T>
@@ -146,6 +183,9 @@ struct Kernels {
   const PointwiseKernel<T> (*compiled)[2];  // by the kernel's number, forward and backward
   void (*normalize)(const Norm<T>&);
   void (*normalize_backward)(const Norm<T>&);
+  void (*interpret)(const RoutineJob<T>&, Range rows, Range units);
+  void (*reduce_groups)(const Groups<T>&, Range rows);
+  void (*gather_run)(const GatherRun<T>&, Range rows);
 
   // Rows of exactly `count` values.
   void (*write_row)(void* to, const T* from, Format, int64_t count);

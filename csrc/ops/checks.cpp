@@ -2,6 +2,7 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 
+#include "common/sequences.h"
 #include "common/work.h"
 
 namespace torch_rnn {
@@ -91,6 +92,12 @@ void Checker::values(const Name& name, const Tensor& tensor, c10::SymIntArrayRef
   dtype(name, tensor, dtype_);
 }
 
+void Checker::flags(const Name& name, const Tensor& tensor, c10::SymIntArrayRef expected, const char* meaning) const {
+  shape(name, tensor, expected, meaning);
+  dtype(name, tensor, at::kBool);
+  device(name, tensor);
+}
+
 Tensor Checker::lengths(const Name& name, const Tensor& tensor, const c10::SymInt& rows) const {
   shape(name, tensor, {rows}, "batch");
   // An empty list arrives as a float tensor.
@@ -156,8 +163,7 @@ void check_states(const Call& call, const Units& units, const Shape& rows, const
   }
 }
 
-void check_packing(const Call& call) {
-  const Checker check = checker_for(call);
+void check_packing(const Operands& call, const Checker& check) {
   if (!call.is_packed()) {
     TORCH_CHECK(!call.sorted_indices.defined(), check.title(),
                 ": sorted_indices belongs to packed input, but came without batch_sizes");
@@ -181,7 +187,44 @@ void check_packing(const Call& call) {
   if (call.sorted_indices.defined()) check.device("sorted_indices", call.sorted_indices);
 }
 
-Shape around_positions(const Call& call, c10::SymIntArrayRef leading, c10::SymIntArrayRef trailing) {
+void check_sequences(const Operands& call, const Checker& check, const c10::SymInt& rows) {
+  if (call.sorted_indices.defined()) check.shape("sorted_indices", call.sorted_indices, {rows}, "batch");
+  if (call.lengths.defined()) {
+    check.shape("lengths", call.lengths, {rows}, "batch");
+    check.dtype("lengths", call.lengths, at::kLong);
+    if (!call.lengths.is_cpu()) check.device("lengths", call.lengths);
+  }
+  if (call.mask.defined()) check.flags("mask", call.mask, around_positions(call, {}, {}), "positions");
+  if (call.reset.defined()) check.flags("reset", call.reset, around_positions(call, {}, {}), "positions");
+}
+
+void check_sequence_values(const Operands& call, const char* title, const char* states_name) {
+  const Tensor& input = call.input;
+  if (input.is_meta()) return;
+  if (call.lengths.defined() && call.lengths.is_cpu())
+    check_length_values(title, "lengths", call.lengths, input.size(0));
+  if (call.is_packed()) {
+    // Reading the order from a GPU would wait for it. There, indexing checks its range.
+    const Tensor order = input.is_cpu() ? call.sorted_indices : Tensor();
+    check_packed_values(title, call.batch_sizes, order, input.size(0), call.hx.front().size(-2), states_name);
+  }
+}
+
+Tensors checked_result_grads(const Checker& check, const std::vector<Shape>& shapes, c10::ArrayRef<c10::IValue> given) {
+  TORCH_CHECK(given.size() == shapes.size(), check.title(), ": result_grads must hold ", shapes.size(),
+              " entries, one for each result, got ", given.size());
+  Tensors grads(given.size());
+  for (int64_t index = 0; index < std::ssize(grads); ++index) {
+    if (given[index].isNone() || !given[index].toTensor().defined()) continue;
+    const Tensor& grad = given[index].toTensor();
+    check.values({"result_grads", index}, grad, shapes[index], "that result's");
+    // The dispatcher gives lazy zeros, negations and conjugates their memory, but not inside a list of optionals.
+    if (!grad._is_zerotensor()) grads[index] = grad.resolve_conj().resolve_neg();
+  }
+  return grads;
+}
+
+Shape around_positions(const Operands& call, c10::SymIntArrayRef leading, c10::SymIntArrayRef trailing) {
   Shape shape(leading.begin(), leading.end());
   shape.append(call.input.sym_sizes().begin(), call.input.sym_sizes().end() - 1);
   shape.append(trailing.begin(), trailing.end());
@@ -200,22 +243,10 @@ Units check_scan(const Call& call) {
   const c10::SymInt rows = call.is_packed() && states_have_batch ? call.hx.front().sym_size(1) : call.input.sym_size(1);
   check_states(call, units, {options.scans(), rows}, "layers × directions, batch, hidden");
 
-  if (call.sorted_indices.defined()) check.shape("sorted_indices", call.sorted_indices, {rows}, "batch");
-  if (call.lengths.defined()) {
-    check.shape("lengths", call.lengths, {rows}, "batch");
-    check.dtype("lengths", call.lengths, at::kLong);
-    if (!call.lengths.is_cpu()) check.device("lengths", call.lengths);
-  }
-  const auto flags = [&](const char* name, const Tensor& tensor, const Shape& expected, const char* meaning) {
-    check.shape(name, tensor, expected, meaning);
-    check.dtype(name, tensor, at::kBool);
-    check.device(name, tensor);
-  };
-  if (call.mask.defined()) flags("mask", call.mask, around_positions(call, {}, {}), "positions");
-  if (call.reset.defined()) flags("reset", call.reset, around_positions(call, {}, {}), "positions");
+  check_sequences(call, check, rows);
   if (call.zoneout_mask.defined()) {
-    flags("zoneout_mask", call.zoneout_mask, around_positions(call, {options.scans()}, {units.outputs}),
-          "layers × directions, positions, hidden");
+    check.flags("zoneout_mask", call.zoneout_mask, around_positions(call, {options.scans()}, {units.outputs}),
+                "layers × directions, positions, hidden");
   }
   if (call.dropout_mask.defined()) {
     check.values("dropout_mask", call.dropout_mask,

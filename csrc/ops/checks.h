@@ -1,6 +1,7 @@
-// Checks of shapes, dtypes and devices. They read no values, so they hold for fake tensors and symbolic sizes too.
+// Checks of shapes, dtypes and devices. They hold for fake tensors and symbolic sizes too.
 #pragma once
 
+#include <ATen/core/ivalue.h>
 #include <c10/util/SmallVector.h>
 
 #include "common/call.h"
@@ -40,6 +41,9 @@ class Checker {
   // All of the above, with the call's dtype.
   void values(const Name& name, const Tensor& tensor, c10::SymIntArrayRef expected, const char* meaning) const;
 
+  // The same for bools.
+  void flags(const Name& name, const Tensor& tensor, c10::SymIntArrayRef expected, const char* meaning) const;
+
   // Checks B integers on any device, and returns them as int64 on the CPU or on the call's device.
   Tensor lengths(const Name& name, const Tensor& tensor, const c10::SymInt& rows) const;
 
@@ -52,6 +56,8 @@ class Checker {
   at::Device device_;
 };
 
+Checker checker_for(const Call& call);
+
 // Checks the options and the weights, and the second also all of the input but its rank. They return the sizes that the
 // weights fix.
 Units check_weights(const Call& call);
@@ -61,14 +67,22 @@ Units check_weights_and_input(const Call& call);
 void check_states(const Call& call, const Units& units, const Shape& rows, const char* meaning);
 
 // Checks `batch_sizes` and `sorted_indices`, and that they do not come with `lengths`.
-void check_packing(const Call& call);
+void check_packing(const Operands& call, const Checker& check);
+inline void check_packing(const Call& call) { check_packing(call, checker_for(call)); }
+
+// Checks `sorted_indices`, `lengths`, `mask` and `reset` in the form that engines get, after the input and its packing.
+void check_sequences(const Operands& call, const Checker& check, const c10::SymInt& rows);
+
+// Then checks the values of those that are real and on the CPU. Errors call the states `states_name`.
+void check_sequence_values(const Operands& call, const char* title, const char* states_name);
+
+// Checks a backward operator's Tensor?[] against the shapes of the results. Undefined stands for zeros.
+Tensors checked_result_grads(const Checker& check, const std::vector<Shape>& shapes, c10::ArrayRef<c10::IValue> given);
 
 // Checks all of a call in the form that engines get.
 Units check_scan(const Call& call);
 
 // leading + the input's positions + trailing
-Shape around_positions(const Call& call, c10::SymIntArrayRef leading, c10::SymIntArrayRef trailing);
-
-Checker checker_for(const Call& call);
+Shape around_positions(const Operands& call, c10::SymIntArrayRef leading, c10::SymIntArrayRef trailing);
 
 }  // namespace torch_rnn

@@ -44,22 +44,6 @@ void settle_engine(Job& job, bool trains, bool may_measure) {
   job.engine = tuned_choice(call, trains, {job.engine, nullptr}, may_measure ? trial : nullptr).engine;
 }
 
-Tensors checked_result_grads(const Job& job, c10::ArrayRef<c10::IValue> given) {
-  const Checker check = checker_for(job.call);
-  const std::vector<Shape> shapes = job.result_shapes();
-  TORCH_CHECK(given.size() == shapes.size(), check.title(), ": result_grads must hold ", shapes.size(),
-              " entries, one for each result, got ", given.size());
-  Tensors grads(given.size());
-  for (int64_t index = 0; index < std::ssize(grads); ++index) {
-    if (given[index].isNone() || !given[index].toTensor().defined()) continue;
-    const Tensor& grad = given[index].toTensor();
-    check.values({"result_grads", index}, grad, shapes[index], "that result's");
-    // The dispatcher gives lazy zeros, negations and conjugates their memory, but not inside a list of optionals.
-    if (!grad._is_zerotensor()) grads[index] = grad.resolve_conj().resolve_neg();
-  }
-  return grads;
-}
-
 void scan(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Job job(pop_call(op, *stack));
   settle_engine(job, false, true);
@@ -83,7 +67,7 @@ void scan_and_save(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void scan_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   torch::jit::Stack leading;
   Job job(pop_call(op, *stack, &leading));
-  const Tensors result_grads = checked_result_grads(job, leading[0].toListRef());
+  const Tensors result_grads = checked_result_grads(checker_for(job.call), job.result_shapes(), leading[0].toListRef());
   const Tensors arguments = job.call.differentiable();
   Tensors saved = leading[1].toTensorVector();
   settle_engine(job, true, saved.empty());

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 
-#include "common/sequences.h"
 #include "composite/engine.h"
 #include "cpu/engine.h"
 #include "cuda/cudnn.h"
@@ -18,10 +17,6 @@ Tensor allocate(const Job& job, c10::SymIntArrayRef shape) { return at::empty_sy
 cuda::LayerRunner runner_of(const Job& job) {
   if (job.trial_runner != nullptr) return job.trial_runner;
   return job.engine == Engine::kStepwise ? cuda::run_stepwise : cuda::run_persistent;
-}
-
-at::ScalarType record_dtype(const Call& call) {
-  return call.input.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
 std::array<Shape, 2> saved_shapes(const Call& call, const Description& stack) {
@@ -73,16 +68,7 @@ Job::Job(Call unchecked)
     : call(std::move(unchecked)),
       units(check_scan(call)),
       engine(call.input.is_meta() ? Engine::kCpu : choose_engine(call).engine) {
-  const Tensor& input = call.input;
-  const char* title = call.options.title();
-  if (input.is_meta()) return;
-  if (call.lengths.defined() && call.lengths.is_cpu())
-    check_length_values(title, "lengths", call.lengths, input.size(0));
-  if (call.is_packed()) {
-    // Reading the order from a GPU would wait for it. There, indexing checks its range.
-    const Tensor order = input.is_cpu() ? call.sorted_indices : Tensor();
-    check_packed_values(title, call.batch_sizes, order, input.size(0), call.hx.front().size(1));
-  }
+  check_sequence_values(call, call.options.title(), "hx");
 }
 
 std::vector<Shape> Job::result_shapes() const {

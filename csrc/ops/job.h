@@ -11,6 +11,11 @@
 
 namespace torch_rnn {
 
+// Of what our own kernels save for each token.
+inline at::ScalarType record_dtype(const Operands& call) {
+  return call.input.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
 struct Job {
   // Checks the call, values included, and takes the fixed rule's engine.
   explicit Job(Call unchecked);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "step/draft.h"
+#include "step/listing.h"
 
 namespace torch_rnn::step {
 namespace {
@@ -184,7 +185,25 @@ class BackwardDraft : Draft {
       add(Product{gradient, result, product.matrix, {}, adds});
   }
 
+  // Takes from an interpreted kernel's ports the uses that its backward code does not make of them.
+  void drop_idle_uses(Pointwise phase, std::vector<Port>& ports) const {
+    phase.backward = true;
+    for (Port& port : phase.ports) {
+      if (port.value && needed_[port.value.value] && !step_.values[port.value.value].gradient_of)
+        port.gradient = port.value;  // only to say that it is connected
+    }
+    std::vector<int> uses(ports.size(), Port::kWrites);
+    for (const Instruction& instruction : live_instructions(phase)) {
+      if (instruction.result.kind == Argument::kGradient) uses[instruction.result.index] |= Port::kReads;
+      for (const Argument argument : instruction.arguments) {
+        if (argument.kind == Argument::kPort) uses[argument.index] |= Port::kRecalls;
+      }
+    }
+    for (size_t index = 0; index < ports.size(); ++index) ports[index].uses &= uses[index];
+  }
+
   void reverse(Pointwise phase) {
+    if (phase.code) drop_idle_uses(phase, phase.ports);
     bool has_gradient = false, gives = false;
     for (Port& port : phase.ports) {
       if ((port.uses & Port::kWrites) != 0) has_gradient |= static_cast<bool>(port.gradient = given(port.value));
@@ -214,16 +233,34 @@ class BackwardDraft : Draft {
     Reduction adjoint = reduction;
     adjoint.backward = true;
     adjoint.operand = given(reduction.result);
-    if (!adjoint.operand) return;
+    if (!adjoint.operand || reduction.kind == Reducer::kArgmax) return;
     adjoint.shift = {};
-    adjoint.normal = recalled(reduction.normal);
-    adjoint.scale = recalled(reduction.scale);
+    if (reduction.kind == Reducer::kSoftmax || reduction.kind == Reducer::kLogSoftmax)
+      adjoint.normal = reduction.result;
+    if (reduction.kind == Reducer::kAmax) {
+      adjoint.normal = reduction.operand;
+      adjoint.scale = reduction.result;
+    }
+    adjoint.normal = loaded(recalled(adjoint.normal));
+    adjoint.scale = recalled(adjoint.scale);
     adjoint.gain_sum = gradient_of(reduction.gain);
     adjoint.shift_sum = gradient_of(reduction.shift);
     const auto [gradient, adds] = target_for(reduction.operand);
     adjoint.result = gradient && !adds ? gradient : declare(Home::kLocal, -1, reduction.operand);
     add(adjoint);
     if (adds) add(Copy{adjoint.result, gradient, true});
+  }
+
+  void reverse(Gather gather) {
+    gather.backward = true;
+    gather.result = given(gather.result);
+    if (!gather.result) return;
+    for (Gather::Run& run : gather.runs) {
+      const auto [gradient, adds] = target_for(run.source);
+      if (gradient && !adds) add(Copy{{}, gradient});
+      run.source = gradient;
+    }
+    add(std::move(gather));
   }
 
   void reverse(const Copy& copy) {

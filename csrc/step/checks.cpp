@@ -3,20 +3,50 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
+#include <limits>
 #include <optional>
+
+#include "step/instructions.h"
 
 namespace torch_rnn::step {
 namespace {
 
 template <class... Words>
 void require(bool holds, const Words&... words) {
-  TORCH_CHECK_VALUE(holds, "torch_rnn: the step is not sound: ", words...);
+  TORCH_CHECK_VALUE(holds, "Scan: step is not sound: ", words...);
+}
+
+// The parser has checked the range of each index.
+void check_code(const std::vector<Instruction>& list, const std::vector<Port>& ports, bool backward) {
+  const auto has_use = [&](Argument port, int use) { return (ports[port.index].uses & use) != 0; };
+  std::vector<bool> is_stored(ports.size());
+  for (const auto& [op, result, arguments] : list) {
+    for (const Argument argument : arguments) {
+      require(argument.kind != Argument::kTemporary || list[argument.index].result == argument, "instruction ",
+              argument.index, " defines no temporary");
+      require(argument.kind != Argument::kPort || has_use(argument, backward ? Port::kRecalls : Port::kReads), "port ",
+              argument.index, backward ? " must have the use k for backward" : " must have the use r for forward",
+              " to read it");
+      require(argument.kind != Argument::kGradient || (backward && has_use(argument, Port::kWrites)),
+              "only backward reads a gradient, and only that of a written port");
+    }
+    if (result.kind == Argument::kTemporary) continue;
+    require(
+        has_use(result, backward ? Port::kReads : Port::kWrites) && !is_stored[result.index], "port ", result.index,
+        backward ? " must have the use r, and be given at most one gradient" : " must have the use w, and be set once");
+    is_stored[result.index] = true;
+  }
+  for (size_t port = 0; port < ports.size() && !backward; ++port)
+    require(is_stored[port] || (ports[port].uses & Port::kWrites) == 0, "forward must set port ", port);
 }
 
 class Checker {
  public:
   explicit Checker(const Step& step) : step_(step), rows_used_(step.weights.size()), carried_(step.values.size()) {
-    for (const Value& value : step.values) written_in_.emplace_back(value.parts);
+    for (const Value& value : step.values) {
+      written_in_.emplace_back(value.parts);
+      turns_.emplace_back(value.parts);
+    }
   }
 
   void run() {
@@ -34,6 +64,7 @@ class Checker {
     for (const Slice& output : step_.outputs) {
       require(value_of(output).home == Home::kLocal && output.parts == 1 && written_in_[output.value][output.first],
               "an output must be one computed part");
+      require(!value_of(output).gradient_of, "an output needs a gradient of its own");
     }
     for (size_t index = 0; index < step_.values.size(); ++index) check_value(static_cast<int>(index));
     for (size_t index = 0; index < step_.weights.size(); ++index) {
@@ -44,6 +75,11 @@ class Checker {
   }
 
  private:
+  // The phases that write a part and that first read it, counted in the order in which they run.
+  struct Turns {
+    int written = 0, first_read = std::numeric_limits<int>::max();
+  };
+
   const Value& value_of(Slice slice) const {
     require(slice.value >= 0 && slice.value < std::ssize(step_.values), "there is no value ", slice.value);
     const Value& value = step_.values[slice.value];
@@ -73,6 +109,7 @@ class Checker {
   }
 
   void check_state(const Step::State& state) {
+    require(static_cast<bool>(state.next), "the state in value ", state.previous.value, " must be carried");
     expect_whole(state.next, 1, value_of(state.previous).units);
     require(
         value_of(state.next).home == Home::kLocal && !value_of(state.next).gradient_of && !carried_[state.next.value],
@@ -82,6 +119,7 @@ class Checker {
 
   // A phase reads first, and then writes.
   void check_order(const Phase& phase, When when) {
+    ++turn_;
     for (const bool writing : {false, true}) {
       for_each_slice(phase, [&](Slice slice, bool writes) {
         const Value& value = value_of(slice);
@@ -89,11 +127,15 @@ class Checker {
                 " is a state or a context, which only the steps themselves have");
         for (int part = slice.first; part < slice.first + slice.parts && writes == writing; ++part) {
           std::optional<When>& written = written_in_[slice.value][part];
+          Turns& turns = turns_[slice.value][part];
           if (writes) {
-            require(value.home == Home::kLocal && !written, "value ", slice.value, " is written twice");
+            require(value.home == Home::kLocal, "value ", slice.value, " is written, but is no local");
+            require(!written, "value ", slice.value, " is written twice");
             written = when;
+            turns.written = turn_;
           } else {
             require(value.home != Home::kLocal || written, "value ", slice.value, " is read before it is written");
+            turns.first_read = std::min(turns.first_read, turn_);
           }
         }
       });
@@ -111,6 +153,12 @@ class Checker {
     const Value& other = value_of(value.gradient_of);
     require(other.home == Home::kLocal && !other.gradient_of && !carried_[value.gradient_of.value], "value ", index,
             " must share the gradient of a computed value that has its own");
+    // Otherwise backward would read the gradient before it is complete, or in the phase that writes it.
+    for (int part = 0; part < value.parts; ++part) {
+      const Turns own = turns_[index][part], shared = turns_[value.gradient_of.value][value.gradient_of.first + part];
+      require(std::max(own.written, shared.written) < std::min(own.first_read, shared.first_read), "value ", index,
+              " and the one whose gradient it shares must both be computed before either is read");
+    }
   }
 
   void check(const Product& product) {
@@ -134,18 +182,40 @@ class Checker {
       if (port.value) expect(port.value, 1, pointwise.units);
       require(!pointwise.is_cheap || (port.uses & Port::kWrites) == 0 || value_of(port.value).parts == 1,
               "a phase that runs again must write whole values");
+      require((port.uses & Port::kReads) == 0 || (port.uses & Port::kWrites) == 0,
+              "a port cannot be both read and written");
     }
+    if (!pointwise.code) return;
+    require(pointwise.units > 0, "a pointwise phase needs a port that is connected");
+    check_code(pointwise.code->forward, pointwise.ports, false);
+    check_code(pointwise.code->backward, pointwise.ports, true);
   }
 
   void check(const Reduction& reduction) const {
     const int parts = reduction.operand.parts;
     const int64_t units = value_of(reduction.operand).units;
     expect_rows(reduction.operand);
-    expect_whole(reduction.result, parts, units);
-    expect_whole(reduction.normal, parts, units);
-    expect_whole(reduction.scale, 1, 1);
+    const bool is_norm = reduction.kind == Reducer::kLayerNorm;
+    require(reduction.groups > 0 && units % reduction.groups == 0, "the groups of value ", reduction.operand.value,
+            " must divide its units");
+    require(parts == 1 || (is_norm && reduction.groups == 1), "only a layer norm of one group may take several parts");
+    require(is_norm || (!reduction.gain && !reduction.shift), "only a layer norm has a gain and a shift");
+    expect(reduction.result, parts, collapses(reduction.kind) ? reduction.groups : units);
+    if (is_norm) expect_whole(reduction.normal, parts, units);
+    if (is_norm || reduction.kind == Reducer::kMax) expect_whole(reduction.scale, 1, reduction.groups);
     expect_vector(reduction.gain, parts, units);
     expect_vector(reduction.shift, parts, units);
+  }
+
+  void check(const Gather& gather) const {
+    int64_t filled = 0;
+    for (const auto& [source, first, stride, length] : gather.runs) {
+      const int64_t units = value_of(source).units, last = first + stride * (length - 1);
+      require(source.parts == 1 && length > 0 && std::min(first, last) >= 0 && std::max(first, last) < units,
+              "a run must lie within one part of value ", source.value, ", which has ", units, " units");
+      filled += length;
+    }
+    expect(gather.result, 1, filled);
   }
 
   void check(const Copy& copy) const { expect(copy.to, copy.from.parts, value_of(copy.from).units); }
@@ -154,6 +224,8 @@ class Checker {
 
   const Step& step_;
   std::vector<std::vector<std::optional<When>>> written_in_;
+  std::vector<std::vector<Turns>> turns_;
+  int turn_ = 0;
   std::vector<int64_t> rows_used_;
   std::vector<bool> carried_;
 };

@@ -7,9 +7,12 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
+
+#include "step/reductions.h"
 
 namespace torch_rnn::step {
 
@@ -94,25 +97,47 @@ struct Port {
   bool adds = false;
 };
 
-// A kernel that takes each unit by itself. `kernel.h` has its contract.
+struct Code;
+
+// A kernel that takes each unit by itself. `kernel.h` has the contract of a compiled one, and `instructions.h` the code
+// of an interpreted one.
 struct Pointwise {
+  static constexpr int kInterpreted = -1;
+
   int kernel;
   int64_t units;  // of every port
   std::vector<Port> ports;
   std::vector<double> constants{};
   bool is_cheap = false;  // backward runs it again, and does not save what it writes
   bool backward = false;
+  std::shared_ptr<const Code> code{};  // if the kernel is `kInterpreted`
 };
 
-// Layer norm over all parts of the operand: result = normal × gain + shift. Backward takes `operand`, which is then the
-// result's gradient, to the operand's in `result`.
+// Work on each of some equal, consecutive groups of a row's units. Layer norm gives normal × gain + shift, and its one
+// group may span several parts. Backward takes `operand`, which is then the result's gradient, to the operand's in
+// `result`.
 struct Reduction {
   Slice operand, result;
   Slice gain{}, shift{};
   double epsilon = 0;
-  Slice normal{}, scale{};  // what forward keeps for backward, if not none; the scale is one unit
+  Slice normal{}, scale{};  // what forward keeps for backward, if not none; the scale has a unit for each group
   bool backward = false;
   Slice gain_sum{}, shift_sum{};
+  Reducer kind = Reducer::kLayerNorm;
+  int64_t groups = 1;
+};
+
+// Fills one part with runs of other parts' units, in order. Backward `result` is that part's gradient, and is added to
+// the sources, which are then gradients or none.
+struct Gather {
+  struct Run {
+    Slice source;
+    int64_t first, stride, length;
+  };
+
+  Slice result;
+  std::vector<Run> runs;
+  bool backward = false;
 };
 
 // to = from, or to += from. None stands for zeros. It is the only phase that may touch an output, and in a program the
@@ -130,7 +155,7 @@ struct Sum {
   Slice to{};
 };
 
-using Phase = std::variant<Product, Pointwise, Reduction, Copy, Sum>;
+using Phase = std::variant<Product, Pointwise, Reduction, Gather, Copy, Sum>;
 
 // Phases that need no state run before or after the steps, on many tokens at once. Those use no context either.
 enum When : uint8_t { kBefore, kEach, kAfter };
@@ -174,6 +199,9 @@ void for_each_slice(AnyPhase& phase, const Visit& visit) {
     each(false, reduction->operand, reduction->gain, reduction->shift);
     each(!reduction->backward, reduction->normal, reduction->scale);
     each(true, reduction->result, reduction->gain_sum, reduction->shift_sum);
+  } else if (auto* gather = std::get_if<Gather>(&phase)) {
+    for (auto& run : gather->runs) each(gather->backward, run.source);
+    each(!gather->backward, gather->result);
   } else if (auto* copy = std::get_if<Copy>(&phase)) {
     each(false, copy->from);
     each(true, copy->to);

@@ -68,6 +68,8 @@ struct Interleaved {
   TORCH_RNN_OPERATOR(Mask, >)
   TORCH_RNN_OPERATOR(Mask, <=)
   TORCH_RNN_OPERATOR(Mask, >=)
+  TORCH_RNN_OPERATOR(Mask, ==)
+  TORCH_RNN_OPERATOR(Mask, !=)
 #undef TORCH_RNN_OPERATOR
   // NOLINTEND(bugprone-macro-parentheses)
 

@@ -18,6 +18,11 @@ TORCH_RNN_INLINE void for_each_vector(const Norm<T>& norm, const Body& body) {
 }
 
 template <class T>
+TORCH_RNN_INLINE Vector<T> gain_at(const Norm<T>& norm, int64_t at) {
+  return norm.gain != nullptr ? Vector<T>::load(norm.gain + at) : 1;
+}
+
+template <class T>
 void normalize(const Norm<T>& shared) {
   using V = Vector<T>;
   const Norm<T> norm = shared;
@@ -34,7 +39,7 @@ void normalize(const Norm<T>& shared) {
   for_each_vector(norm, [&](int64_t at, auto real) {
     const V normal = real((V::load(norm.from + at) - mean) * scale);
     if (norm.normal != nullptr) normal.store(norm.normal + at);
-    (normal * V::load(norm.gain + at) + (norm.shift != nullptr ? V::load(norm.shift + at) : 0)).store(norm.to + at);
+    (normal * gain_at(norm, at) + (norm.shift != nullptr ? V::load(norm.shift + at) : 0)).store(norm.to + at);
   });
 }
 
@@ -48,13 +53,13 @@ void normalize_backward(const Norm<T>& shared) {
     const V grad = real(V::load(norm.from + at)), normal = V::load(norm.normal + at);
     if (norm.gain_grad != nullptr) (V::load(norm.gain_grad + at) + grad * normal).store(norm.gain_grad + at);
     if (norm.shift_grad != nullptr) (V::load(norm.shift_grad + at) + grad).store(norm.shift_grad + at);
-    const V gained = grad * V::load(norm.gain + at);
+    const V gained = grad * gain_at(norm, at);
     total = total + gained;
     along = along + gained * normal;
   });
   const T mean = total.sum() / count, slope = along.sum() / count, scale = *norm.scale;
   for_each_vector(norm, [&](int64_t at, auto real) {
-    const V gained = V::load(norm.from + at) * V::load(norm.gain + at);
+    const V gained = V::load(norm.from + at) * gain_at(norm, at);
     real((gained - mean - V::load(norm.normal + at) * slope) * scale).store(norm.to + at);
   });
 }

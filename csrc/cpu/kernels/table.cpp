@@ -1,4 +1,5 @@
 // Compiled once for each instruction set. The table is constant data, so loading the library runs none of this code.
+#include "cpu/kernels/apart.h"
 #include "cpu/kernels/packing.h"
 #include "cpu/kernels/pointwise.h"
 #include "cpu/kernels/products.h"
@@ -17,6 +18,9 @@ constexpr Kernels<T> kKernels{
     .compiled = Compiled<T, step::CompiledKernels>::kTable,
     .normalize = normalize<T>,
     .normalize_backward = normalize_backward<T>,
+    .interpret = interpret<T>,
+    .reduce_groups = reduce_groups<T>,
+    .gather_run = gather_run<T>,
     .write_row = write_row<T>,
     .add = add<T>,
 };

@@ -133,6 +133,14 @@ struct Vector {
     return total.lanes[0];
   }
 
+  // Each block of kBlock lanes changes places with its neighbour.
+  template <int kBlock>
+  TORCH_RNN_INLINE Vector swapped() const {
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+      return pick<(kLane ^ kBlock)...>(lanes, lanes);
+    }(std::make_integer_sequence<int, kLanes<T>>{});
+  }
+
   // Transposes each 2×2 square of kBlock-lane blocks in the two rows a and b.
   template <int kBlock>
   TORCH_RNN_INLINE static void exchange(Vector& a, Vector& b) {
@@ -152,6 +160,8 @@ struct Vector {
   TORCH_RNN_INLINE friend Mask operator>(Vector a, Vector b) { return {a.lanes > b.lanes}; }
   TORCH_RNN_INLINE friend Mask operator<=(Vector a, Vector b) { return {a.lanes <= b.lanes}; }
   TORCH_RNN_INLINE friend Mask operator>=(Vector a, Vector b) { return {a.lanes >= b.lanes}; }
+  TORCH_RNN_INLINE friend Mask operator==(Vector a, Vector b) { return {a.lanes == b.lanes}; }
+  TORCH_RNN_INLINE friend Mask operator!=(Vector a, Vector b) { return {a.lanes != b.lanes}; }
   TORCH_RNN_INLINE friend Vector where(Mask mask, Vector a, Vector b) { return mask.lanes ? a.lanes : b.lanes; }
 
  private:

@@ -52,7 +52,8 @@ class Planner {
         if (const auto* product = std::get_if<step::Product>(&phase)) uses_[product->operand.value].multiplied = true;
         if (const auto* pointwise = std::get_if<step::Pointwise>(&phase))
           widest_pointwise_ = std::max(widest_pointwise_, pointwise->units);
-        layout_.splits_by_rows |= std::holds_alternative<step::Reduction>(phase);
+        layout_.splits_by_rows |=
+            std::holds_alternative<step::Reduction>(phase) || std::holds_alternative<step::Gather>(phase);
       }
     }
   }
@@ -77,7 +78,8 @@ class Planner {
           const Home source = values_[from.value].home, target = values_[to.value].home;
           const bool lasts = source == Home::kChunk ? target == Home::kChunk || target == Home::kLocal
                                                     : source == Home::kLocal && target == Home::kLocal;
-          if (lasts && is_whole(from) && is_whole(to) && uses_[from.value].last == &phase && !is_written[to.value])
+          if (lasts && !collapses(reduction->kind) && is_whole(from) && is_whole(to) &&
+              uses_[from.value].last == &phase && !is_written[to.value])
             buffers_[to.value] = buffers_[from.value];
         }
         for_each_slice(phase,
@@ -188,8 +190,12 @@ class Planner {
           task.operands[side].push_back(operand_of(port.gradient, side, port.adds));
         }
       }
+      if (pointwise->code) task.routine = routine_of<T>(*pointwise, task.operands);
+      layout_.temporaries = std::max(layout_.temporaries, task.routine.temporaries);
     } else if (const auto* reduction = std::get_if<step::Reduction>(&phase)) {
-      task.units = units_of(reduction->result);
+      task.units = std::max(units_of(reduction->operand), units_of(reduction->result));
+    } else if (const auto* gather = std::get_if<step::Gather>(&phase)) {
+      task.units = units_of(gather->result);
     } else if (const auto* copy = std::get_if<step::Copy>(&phase)) {
       task.units = units_of(copy->to);
       note_upcoming(copy->from, when, false);

@@ -6,6 +6,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/partition.h"
+#include "cpu/scan/routines.h"
 #include "step/program.h"
 
 namespace torch_rnn::cpu {
@@ -23,7 +24,7 @@ struct Place {
 template <class T>
 struct Task {
   const step::Phase* phase;
-  int64_t units;  // of what it writes
+  int64_t units;  // of what it writes, or of the wider side of a reduction or the dense one of a gather
   bool by_rows = false;
   bool meets = false;  // members meet before it
 
@@ -34,6 +35,7 @@ struct Task {
 
   std::array<std::vector<Operand>, 2> operands{};  // of a pointwise kernel, on even and on odd steps
   std::vector<T> constants{};
+  Routine<T> routine{};  // of an interpreted kernel
 };
 
 template <class T>
@@ -65,6 +67,7 @@ struct Layout {
   std::array<int64_t, kAreas> strides{};  // for `kVectors` its size, and for `kRecord` a record's
   int64_t zeros = 0, first_sum = 0;       // `kVectors` holds so many zeros, the vectors, and then their gradients
   int64_t widest = 0, widest_summed = 0;  // the most units of any value, and of a sum's operand
+  int64_t temporaries = 0;                // the most of any routine
   bool splits_by_rows = false;            // its pointwise work
   bool shares_matrices = false;           // a member reads lines that others pack
   Workload workload{};                    // but for what depends on the call

@@ -22,12 +22,16 @@ void place_meetings(std::span<Task<T>> tasks, bool repeats, const Layout<T>& lay
     int step;         // the rows' owners change from step to step
     bool writes;
 
+    bool operator==(const Access&) const = default;
     bool clashes_with(const Access& other) const {
       const bool same_share = share == other.share && share != kWholeRows && (share != kOwnRows || step == other.step);
       return buffer == other.buffer && (copies & other.copies) != 0 && (writes || other.writes) && !same_share;
     }
   };
 
+  const auto add_once = [](std::vector<Access>& accesses, const Access& access) {
+    if (std::ranges::find(accesses, access) == accesses.end()) accesses.push_back(access);
+  };
   const auto accesses_of = [&](const Task<T>& task, int step) {
     const auto* product = std::get_if<step::Product>(task.phase);
     const auto* sum = std::get_if<step::Sum>(task.phase);
@@ -42,7 +46,7 @@ void place_meetings(std::span<Task<T>> tasks, bool repeats, const Layout<T>& lay
                               : is_later_side                      ? 0b10U
                                                                    : 0b01U;
       const int64_t share = task.by_rows ? kOwnRows : &slice == operand ? kWholeRows : place.width / kLine<T>;
-      accesses.push_back({buffers[slice.value], copies, share, step, writes});
+      add_once(accesses, {buffers[slice.value], copies, share, step, writes});
     });
     return accesses;
   };
@@ -56,7 +60,7 @@ void place_meetings(std::span<Task<T>> tasks, bool repeats, const Layout<T>& lay
             std::ranges::any_of(since_meeting, [&](const Access& other) { return access.clashes_with(other); });
       }
       if (task.meets) since_meeting.clear();
-      since_meeting.insert(since_meeting.end(), accesses.begin(), accesses.end());
+      for (const Access& access : accesses) add_once(since_meeting, access);
     }
   }
 }

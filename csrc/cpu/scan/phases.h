@@ -42,27 +42,54 @@ class Phases : protected Walk<T> {
                               this->rows_in(Area::kStep, tokens),
                               this->rows_in(Area::kChunk, tokens),
                               own_.records != nullptr ? own_.records + tokens.first : nullptr};
+    if (pointwise.code) {
+      const auto& orders = task.routine.orders[this->side_of(tokens)];
+      return kernels_.interpret(
+          {job, orders.data(), std::ssize(orders), task.routine.constants.data(), own_.temporaries}, rows,
+          Base::padded_units(lines));
+    }
     kernels_.compiled[pointwise.kernel][pointwise.backward](job, rows, Base::padded_units(lines));
   }
 
   void run(const step::Reduction& reduction, const Task<T>& task, const Tokens& tokens, Range rows, Range lines) const {
     const PartRows<T> from = find(reduction.operand, tokens), to = find(reduction.result, tokens);
     const PartRows<T> normal = find(reduction.normal, tokens), scale = find(reduction.scale, tokens);
+    const T *gain = find(reduction.gain, tokens)[0], *shift = find(reduction.shift, tokens)[0];
+    T *gain_grad = find(reduction.gain_sum, tokens)[0], *shift_grad = find(reduction.shift_sum, tokens)[0];
+    if (reduction.kind != step::Reducer::kLayerNorm || reduction.groups > 1) {
+      return kernels_.reduce_groups(
+          {reduction.kind, reduction.backward, reduction.groups, task.units / reduction.groups, reduction.epsilon, from,
+           to, normal, scale, gain, shift, gain_grad, shift_grad},
+          rows);
+    }
     Norm<T> norm{};
     norm.segments = reduction.operand.parts;
     norm.count = task.units;
     norm.width = lines.end * kLine<T>;
     norm.epsilon = reduction.epsilon;
-    norm.gain = find(reduction.gain, tokens)[0];
-    norm.shift = find(reduction.shift, tokens)[0];
-    norm.gain_grad = find(reduction.gain_sum, tokens)[0];
-    norm.shift_grad = find(reduction.shift_sum, tokens)[0];
+    norm.gain = gain;
+    norm.shift = shift;
+    norm.gain_grad = gain_grad;
+    norm.shift_grad = shift_grad;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       norm.from = from[row];
       norm.to = to[row];
       norm.normal = normal[row];
       norm.scale = scale[row];
       (reduction.backward ? kernels_.normalize_backward : kernels_.normalize)(norm);
+    }
+  }
+
+  void run(const step::Gather& phase, const Task<T>& task, const Tokens& tokens, Range rows, Range lines) const {
+    const PartRows<T> dense = find(phase.result, tokens);
+    if (!phase.backward && task.units % kLine<T> != 0) {  // the padding may be saved
+      for (int64_t row = rows.begin; row < rows.end; ++row)
+        std::fill_n(dense[row] + (lines.end - 1) * kLine<T>, kLine<T>, T{0});
+    }
+    int64_t at = 0;
+    for (const auto& [source, first, stride, length] : phase.runs) {
+      if (source) kernels_.gather_run({dense, find(source, tokens), at, first, stride, length, phase.backward}, rows);
+      at += length;
     }
   }
 

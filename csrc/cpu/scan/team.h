@@ -51,6 +51,7 @@ class Team {
           vectors(carver.take<T>(layout.stride(Area::kVectors))),
           sums(carver.take<T>(layout.stride(Area::kVectors) - layout.first_sum)),
           row(carver.take<T>(lines_in<T>(layout.widest) * kLine<T>)),
+          temporaries(carver.take<T>(layout.temporaries * kRoutineLines * kLine<T>)),
           panel(carver.take<T>(team.direction.packed != nullptr ? 0 : kPanelValues<T>)),
           gathered(carver.take<T>(lines_in<T>(layout.widest_summed) * kLine<T> * (team.chunk_tokens + 1))),
           unrounded(carver.take<T>(team.has_one_chunk() ? kUnroundedRows * layout.widest_summed : 0)) {}
@@ -62,6 +63,7 @@ class Team {
     T* vectors;  // and the chunk's share of their gradients: summing each chunk apart keeps a long sum accurate
     T* sums;
     T* row;
+    T* temporaries;
     T* panel;
     T* gathered;  // a sum's operand, packed
     T* unrounded;

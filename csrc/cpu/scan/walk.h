@@ -11,16 +11,6 @@
 
 namespace torch_rnn::cpu {
 
-// One part of a value, by row.
-template <class T>
-struct PartRows {
-  Rows<T> rows;
-  T* const* records;  // in place of `rows`, unless null
-  int64_t offset;     // in a record
-
-  T* operator[](int64_t row) const { return records != nullptr ? records[row] + offset : rows[row]; }
-};
-
 template <class T>
 class Walk {
  protected:

@@ -1,0 +1,133 @@
+// Runs a routine one operation at a time over a *block* of lines. A block walks the lines row by row, so that narrow
+// and wide rows, and records that lie anywhere, all fill it. Every unit goes through the same code wherever it lies.
+#include "cpu/kernels/apart.h"
+#include "cpu/kernels/functions.h"
+#include "cpu/routine.h"
+
+namespace torch_rnn::cpu::TORCH_RNN_ISA {
+namespace {
+
+using step::Op;
+
+// The operations that most cells are made of take so many vectors at once. In float64 that is not worth the code.
+constexpr int kTogether = 4;
+static_assert(kTogether % kVectorsPerLine == 0 && kRoutineLines % kTogether == 0);
+
+consteval bool is_hot(Op op) {
+  const bool is_arithmetic = op == Op::kCopy || (op >= Op::kAdd && op <= Op::kDiv) || op >= Op::kSigmoidGrad;
+  return is_arithmetic || op == Op::kSigmoid || op == Op::kTanh || op == Op::kExp;
+}
+
+// The last line is repeated up to a multiple of `kTogether`.
+template <class T>
+struct Block {
+  T* bases[kBases][kRoutineLines];
+  int lines;
+};
+
+// One operand's vectors, from a line of the block on.
+template <class T>
+class Stream {
+ public:
+  TORCH_RNN_INLINE Stream(const Block<T>& block, Location location)
+      : lines_(block.bases[location.base]), offset_(location.offset) {}
+
+  TORCH_RNN_INLINE T* at(int64_t line, int64_t vector) const {
+    return lines_[line + vector / kVectorsPerLine] + offset_ + vector % kVectorsPerLine * kLanes<T>;
+  }
+
+  template <int kCount>
+  TORCH_RNN_INLINE Interleaved<T, kCount> load(int64_t line, int64_t vector) const {
+    Interleaved<T, kCount> result;
+    unrolled<kCount>(TORCH_RNN_EACH(part) { result.parts[part] = Vector<T>::load(at(line, vector + part)); });
+    return result;
+  }
+
+ private:
+  T* const* lines_;
+  int64_t offset_;
+};
+
+template <class T, Op kOp>
+void operate(const Order& order, const Block<T>& block) {
+  const Stream<T> to(block, order.result);
+  const Stream<T> a(block, order.arguments[0]), b(block, order.arguments[1]), c(block, order.arguments[2]);
+  const int64_t lines = block.lines;
+  if constexpr (is_rare(kOp)) {
+    for (int64_t line = 0; line < lines; ++line) {
+      for (int64_t unit = 0; unit < kLine<T>; ++unit)
+        to.at(line, 0)[unit] = static_cast<T>(step::apply_rare<kOp>(a.at(line, 0)[unit], b.at(line, 0)[unit]));
+    }
+  } else {
+    constexpr int kCount = is_hot(kOp) && sizeof(T) == 4 ? kTogether : 1;
+    const auto run = [&](int64_t line, int64_t vector) __attribute__((always_inline)) {
+      const auto result = step::apply<kOp, Functions<T, kCount>>(a.template load<kCount>(line, vector),
+                                                                 b.template load<kCount>(line, vector),
+                                                                 c.template load<kCount>(line, vector));
+      unrolled<kCount>(TORCH_RNN_EACH(part) { result.parts[part].store(to.at(line, vector + part)); });
+    };
+    if constexpr (kCount > 1) {
+      for (int64_t line = 0; line < lines; line += kCount / kVectorsPerLine) run(line, 0);
+    } else {
+      for (uint64_t index = 0; index < static_cast<uint64_t>(lines) * kVectorsPerLine; ++index)
+        run(index / kVectorsPerLine, index % kVectorsPerLine);
+    }
+  }
+}
+
+// Line by line, because the rows share a vector's gradient.
+template <class T>
+void accumulate(const Order& order, const Block<T>& block) {
+  const Stream<T> to(block, order.result), from(block, order.arguments[0]);
+  for (int64_t line = 0, lines = block.lines; line < lines; ++line) {
+    unrolled<kVectorsPerLine>(TORCH_RNN_EACH(part) {
+      T* const sum = to.at(line, part);
+      (Vector<T>::load(sum) + Vector<T>::load(from.at(line, part))).store(sum);
+    });
+  }
+}
+
+template <class T, class Numbers>
+struct Operations;
+
+template <class T, int... kNumber>
+struct Operations<T, std::integer_sequence<int, kNumber...>> {
+  static constexpr void (*kTable[])(const Order&, const Block<T>&){operate<T, static_cast<Op>(kNumber)>...};
+};
+
+}  // namespace
+
+template <class T>
+void interpret(const RoutineJob<T>& job, Range rows, Range units) {
+  constexpr auto& kTable = Operations<T, std::make_integer_sequence<int, step::kOps>>::kTable;
+  const PointwiseJob<T> areas = job.areas;
+  Block<T> block;
+  for (int line = 0; line < kRoutineLines; ++line) {
+    block.bases[kTemporaryBase][line] = job.temporaries + line * kLine<T>;
+    block.bases[kConstantBase][line] = const_cast<T*>(reinterpret_cast<const T*>(job.constants));
+  }
+  int64_t row = rows.begin, unit = units.begin;
+  for (int64_t left = (rows.end - rows.begin) * (units.end - units.begin) / kLine<T>; left > 0; left -= block.lines) {
+    const int64_t lines = block.lines = static_cast<int>(smaller(left, kRoutineLines));
+    for (int64_t line = 0; line < divide_up(lines, kTogether) * kTogether; ++line) {
+      block.bases[static_cast<int>(Area::kVectors)][line] = areas.vectors + unit;
+      block.bases[static_cast<int>(Area::kStep)][line] = areas.step[row] + unit;
+      block.bases[static_cast<int>(Area::kChunk)][line] = areas.chunk[row] + unit;
+      block.bases[static_cast<int>(Area::kRecord)][line] =
+          areas.records != nullptr ? areas.records[row] + unit : nullptr;
+      if (line + 1 >= left) continue;
+      unit += kLine<T>;
+      if (unit == units.end) {
+        unit = units.begin;
+        ++row;
+      }
+    }
+    for (const Order *order = job.orders, *end = order + job.count; order != end; ++order)
+      (order->adds ? accumulate<T> : kTable[static_cast<int>(order->op)])(*order, block);
+  }
+}
+
+template void interpret(const RoutineJob<float>&, Range, Range);
+template void interpret(const RoutineJob<double>&, Range, Range);
+
+}  // namespace torch_rnn::cpu::TORCH_RNN_ISA

@@ -1,0 +1,23 @@
+// Gives the arguments of an interpreted kernel their places.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "cpu/routine.h"
+#include "step/step.h"
+
+namespace torch_rnn::cpu {
+
+template <class T>
+struct Routine {
+  std::array<std::vector<Order>, 2> orders;  // on even and on odd steps
+  std::vector<ConstantLine<T>> constants;
+  int64_t temporaries = 0;
+};
+
+// `operands` are `PointwiseJob::operands`, on even and on odd steps.
+template <class T>
+Routine<T> routine_of(const step::Pointwise& phase, const std::array<std::vector<Operand>, 2>& operands);
+
+}  // namespace torch_rnn::cpu
