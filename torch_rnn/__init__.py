@@ -16,6 +16,7 @@ if not _is_finding_main(__name__):
     from torch_rnn._stock import disable, enable
     from torch_rnn.cells import GRUCell, LSTMCell, RNNCell
     from torch_rnn.layers import GRU, LSTM, RNN, IndRNN
+    from torch_rnn.scan import Scan
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ __all__ = [
     "LSTMCell",
     "Plan",
     "RNNCell",
+    "Scan",
     "Stream",
     "cmake_prefix_path",
     "convert",

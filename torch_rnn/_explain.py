@@ -1,30 +1,73 @@
 """Says which backend a call would use."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch import nn
 
-from torch_rnn._calls import State, positional_arguments
+from torch_rnn import _C
+from torch_rnn._calls import positional_arguments
+from torch_rnn._compiler.graph import Level, Node, Refusal
+from torch_rnn._compiler.program import Program
 from torch_rnn._library import operators
 from torch_rnn._module import OperatorModule
+from torch_rnn.scan import Scan
 
 
 @dataclass(frozen=True)
 class Explanation:
     backend: str
     reason: str
+    details: str = ""  # for a scan, what runs where
 
     def __str__(self) -> str:
-        return f"The '{self.backend}' backend would run, because {self.reason}."
+        return f"The '{self.backend}' backend would run, because {self.reason}.\n{self.details}".strip()
 
 
-def explain(layer: nn.Module, input: Tensor | PackedSequence, hx: State | None = None, **arguments: Any) -> Explanation:
-    """Which backend `layer(input, hx, **arguments)` would run on, and why. Runs nothing.
+def _outline(program: Program) -> str:
+    def names(nodes: Iterable[Node]) -> list[str]:
+        counts = Counter(node.name for node in nodes)
+        return [name if count == 1 else f"{name} × {count}" for name, count in counts.items()]
+
+    graph, step = program.graph, program.step
+    once = program.weights_in_torch() + [node for node in program.in_torch if node.level == Level.CONTEXT]
+    before = program.noise + [node for node in program.in_torch if node.level == Level.INPUT]
+    after = [node for node in graph.nodes if node in program.sorting.after]
+    rows = {
+        "Once a call, in torch": names(once),
+        "Before the steps, in torch": names(before),
+        "Before the steps, in the engine": step.phases["before"],
+        "In each step": step.phases["each"],
+        "After the steps, in the engine": step.phases["after"],
+        "After the steps, in torch": names(after),
+        "Saved for each token": [f"{step.saved} numbers" if step.saved else "nothing"],
+    }
+    return "\n".join(f"  {label}: {', '.join(words)}" for label, words in rows.items() if words)
+
+
+def _explain_scan(
+    layer: Scan, x: Any, state: Any, context: tuple[Any, ...], lengths: Any = None, mask: Any = None, reset: Any = None
+) -> Explanation:
+    compiled, _ = layer._compiled_for(layer._prepare(x, state, context, lengths, mask, reset)[0])
+    if isinstance(compiled, Refusal):
+        return Explanation("loop", str(compiled))
+    assert compiled.program is not None
+    return Explanation(
+        "cpu", f"the cell is fused; it uses the {_C.instruction_set()} kernels", _outline(compiled.program)
+    )
+
+
+def explain(layer: nn.Module, input: Any, hx: Any = None, *context: Any, **arguments: Any) -> Explanation:
+    """Which backend `layer(input, hx, *context, **arguments)` would run on, and why. Runs nothing but a scan's trace.
 
     Raises what the call would raise about its shapes, dtypes, devices and backend.
     """
+    if isinstance(layer, Scan):
+        return _explain_scan(layer, input, hx, context, **arguments)
+    if context:
+        raise TypeError(f"explain: only a Scan takes context, got {len(context)} further positional arguments")
     if not isinstance(layer, OperatorModule):
         name = f"{type(layer).__module__}.{type(layer).__name__}"
         raise TypeError(f"explain: layer must be a layer or a cell of torch_rnn (see convert), got {name}")

@@ -1,0 +1,190 @@
+"""Computes nodes of a graph with torch, under ordinary autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_rnn._compiler.graph import (
+    Columns,
+    Custom,
+    Graph,
+    Level,
+    Node,
+    Opaque,
+    Operand,
+    Pointwise,
+    Product,
+    Reduction,
+    Weight,
+    as_range,
+    replace_in,
+)
+
+Take = Callable[[Tensor], Tensor]
+
+
+def taking(units: Columns, size: int, axis: int = -1) -> Take:
+    """These indices along an axis of that size, as a view if they allow one."""
+    if len(units) > 1 and len(set(units)) == 1:
+        first = taking(units[:1], size, axis)
+        return lambda tensor: first(tensor).expand(
+            *[len(units) if each == axis % tensor.dim() else -1 for each in range(tensor.dim())]
+        )
+    if (evenly := as_range(units)) is None:
+        index = torch.tensor(units)
+        return lambda tensor: tensor.index_select(axis, index)
+    where = (*([...] if axis < 0 else [slice(None)] * axis), slice(evenly.start, evenly.stop, evenly.step))
+    return (lambda tensor: tensor) if len(evenly) == size else lambda tensor: tensor[where]
+
+
+class Selection:
+    """How to get some columns from their nodes."""
+
+    def __init__(self, graph: Graph, columns: Columns) -> None:
+        self.runs = [(node, taking(units, node.width)) for node, units in graph.runs(columns)]
+        self.level = graph.level_of(columns)
+
+
+class Selections(dict[int, Selection]):
+    """By the id of a tuple that the graph or the step holds, since hashing a long one takes longer than the rest of a call."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+
+    def of(self, columns: Columns) -> Selection:
+        if id(columns) not in self:
+            self[id(columns)] = Selection(self.graph, columns)
+        return self[id(columns)]
+
+
+class Weights(dict[Weight, Tensor]):
+    """Each is computed when it is first asked for."""
+
+    def __init__(self, graph: Graph, slots: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.slots = slots
+        for node in graph.nodes if graph.changes_weights else ():
+            if isinstance(node, Weight):
+                self[node]
+
+    def __missing__(self, node: Weight) -> Tensor:
+        if node.slot is not None:
+            value = self.slots[node.slot]
+        else:
+            arguments, keywords = replace_in((node.arguments, node.keywords), Weight, self.__getitem__)
+            value = node.function(*arguments, **keywords)
+        self[node] = value
+        return value
+
+
+class Evaluation:
+    """A node's tensor is [rows..., width], or [B, width] at the level of the context, which `spread` gives the others' axes."""
+
+    def __init__(
+        self,
+        selections: Selections,
+        weights: Weights,
+        known: dict[Node, Tensor],
+        spread: Take,
+        rows: Sequence[int],
+        batch: int,
+    ) -> None:
+        self.selections, self.weights, self.known = selections, weights, known
+        self.spread, self.rows, self.batch = spread, rows, batch
+
+    def columns(self, columns: Columns, level: Level = Level.INPUT) -> Tensor:
+        """With the leading axes of a level."""
+        runs = []
+        for node, take in self.selections.of(columns).runs:
+            if isinstance(node, Weight):
+                runs.append(
+                    take(self.weights[node].reshape(-1)).expand(
+                        *(self.rows if level > Level.CONTEXT else [self.batch]), -1
+                    )
+                )
+            else:
+                value = take(self.node(node))
+                runs.append(self.spread(value) if node.level == Level.CONTEXT < level else value)
+        return runs[0] if len(runs) == 1 else torch.cat(runs, -1)
+
+    def node(self, node: Node) -> Tensor:
+        if node not in self.known:
+            self.known[node] = self._compute(node, [self.columns(each, node.level) for each in node.operands]).to(
+                node.dtype
+            )
+        return self.known[node]
+
+    def _compute(self, node: Node, operands: list[Tensor]) -> Tensor:
+        if isinstance(node, Pointwise):
+            if node.name == "masked_fill" and isinstance(node.arguments["value"], Operand):  # which must have no axes
+                return torch.where(operands[1], operands[2], operands[0])
+            return node.operator(**replace_in(node.arguments, Operand, lambda each: operands[each.index]))  # type: ignore[no-any-return]
+        if isinstance(node, Product):
+            x, matrix = operands[0].to(node.dtype), self.weights[node.matrix]
+            bias = self.weights[node.bias] if node.bias else None
+            if node.blocks == 1:
+                return F.linear(x, matrix, bias)
+            y = torch.einsum(
+                "...bd,bud->...bu", x.unflatten(-1, (node.blocks, -1)), matrix.unflatten(0, (node.blocks, -1))
+            ).flatten(-2)
+            return y if bias is None else y + bias
+        if isinstance(node, Reduction):
+            return self._reduce(node, operands[0].unflatten(-1, (node.groups, -1))).flatten(-2)
+        if isinstance(node, Custom):
+            return self._custom(node, operands)
+        assert isinstance(node, Opaque)
+        rows = operands[0].shape[:-1]
+        shaped = [each.reshape(rows.numel(), *shape) for each, shape in zip(operands, node.shapes, strict=True)]
+        arguments = replace_in(
+            node.arguments,
+            (Operand, Weight),
+            lambda each: self.weights[each] if isinstance(each, Weight) else shaped[each.index],
+        )
+        result = node.operator(**arguments)
+        return (result if node.result is None else result[node.result]).reshape(*rows, node.width)  # type: ignore[no-any-return]
+
+    def _reduce(self, node: Reduction, x: Tensor) -> Tensor:
+        if node.name == "layer_norm":
+            gain, shift = (
+                self.weights[each].flatten().to(x.dtype) if each else None for each in (node.gain, node.shift)
+            )
+            return F.layer_norm(x, x.shape[-1:], gain, shift, node.epsilon)
+        if node.name == "max":
+            return x.max(-1, keepdim=True).values
+        result: Tensor = getattr(x, node.name)(-1)
+        return result if result.dim() == x.dim() else result[..., None]
+
+    def _custom(self, node: Custom, operands: list[Tensor]) -> Tensor:
+        """Its backward is made of torch's operators too, so that it can be differentiated."""
+        graph, inner = self.selections.graph, {node.gradient}
+        behind = graph.ancestors(*node.shares)
+        inner.update(each for each in behind if inner.intersection(graph.used_by(each)))
+        needed = [
+            each
+            for each in graph.nodes_in(*node.shares, *(operand for each in inner for operand in each.operands))
+            if each not in inner
+        ]
+        known = {each: self.node(each) for each in needed if not isinstance(each, Weight)}
+
+        def shares_for(gradient: Tensor) -> list[Tensor]:
+            backward = Evaluation(
+                self.selections, self.weights, known | {node.gradient: gradient}, self.spread, self.rows, self.batch
+            )
+            return [backward.columns(each, node.level) for each in node.shares]
+
+        return _WithGradient.apply(shares_for, *operands)  # type: ignore[no-any-return]
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, shares_for: Any, value: Tensor, *_: Tensor) -> Tensor:
+        context.shares_for = shares_for
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return None, None, *context.shares_for(gradient)

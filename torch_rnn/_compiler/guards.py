@@ -1,0 +1,260 @@
+"""All that a cell can reach, as it was when it was traced: to tell later whether a trace still holds, and to undo a trace."""
+
+import argparse
+import collections
+import copy
+import functools
+import itertools
+import operator
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_rnn._compiler.graph import Refusal
+from torch_rnn._torch import recording
+
+MOST_ENTRIES = 50_000
+NUMBERS = (int, float, str, bytes, bool, complex)
+_ABSENT = object()
+
+
+def is_users(names: dict[str, Any]) -> bool:
+    """Whether these are the globals of code that is neither Python's, nor torch's, nor ours."""
+    return _is_users_module(names.get("__name__") or "__main__")
+
+
+def _is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    return package not in ("torch", "torch_rnn", "numpy") and (
+        package == "__main__" or package not in sys.stdlib_module_names
+    )
+
+
+def _signature(tensor: Tensor) -> tuple[Any, ...]:
+    if isinstance(tensor, nn.parameter.UninitializedTensorMixin) or tensor.is_nested:
+        return ()
+    return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_cpu
+
+
+class _Entry:
+    """One variable, as a live container of one value."""
+
+    def __init__(self, name: str, read: Any, write: Any) -> None:
+        self.name, self.read, self.write = name, read, write
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield self.read()
+        except (KeyError, AttributeError, ValueError):
+            yield _ABSENT
+
+
+class Guards:
+    def __init__(self, *roots: Any) -> None:
+        self._views: list[Any] = []  # live
+        self._entries: list[Any] = []  # what they held, one after another
+        self._lengths: list[int] = []
+        self._undo: list[tuple[Any, Any]] = []
+        self._seen: dict[Any, Any] = {}
+        self._slots: dict[int, int] = {}  # by the tensor's id
+        self._places: list[int] = []  # of each slot, among the entries
+        self._twins: list[tuple[int, int]] = []  # slots that held one tensor
+        self._pinned: dict[int, Tensor] = {}
+        self._arrays: list[tuple[Any, Any]] = []
+        self.obstacle: Refusal | None = None
+        self._walk([*roots, *recording.global_hooks()])
+
+    def slot_of(self, tensor: Tensor) -> int | None:
+        return self._slots.get(id(tensor))
+
+    def capture(self, tensor: Tensor) -> int:
+        """For a tensor that was found nowhere, such as one that shares an array's memory."""
+        self._walk([(tensor,)])
+        return self._slots[id(tensor)]
+
+    def pin(self, slot: int) -> None:
+        self._pinned[slot] = self._entries[self._places[slot]].detach().clone()
+
+    def sizes(self) -> set[int]:
+        tensors = [_signature(each) for each in self._entries if isinstance(each, Tensor)]
+        return {size for each in tensors if each for size in each[0]} | {
+            each for each in self._entries if type(each) is int
+        }
+
+    def watch_names(self, code: types.CodeType, names: dict[str, Any]) -> None:
+        """The globals that some code may use, and what it may take from the user's modules among them."""
+        for name in code.co_names:
+            if name in names and self._is_new((id(names), name), names):
+                self._walk(
+                    self._watch_entry(
+                        name, functools.partial(names.__getitem__, name), functools.partial(names.__setitem__, name)
+                    )
+                )
+            if (
+                isinstance(value := names.get(name), types.ModuleType)
+                and is_users(vars(value))
+                and self._is_new((id(value), code), value)
+            ):
+                self.watch_names(code, vars(value))
+
+    def _is_new(self, key: Any, value: Any) -> bool:
+        if key in self._seen:
+            return False
+        self._seen[key] = value  # which keeps its id its own
+        return True
+
+    def _watch(self, view: Any) -> list[Any]:
+        values = list(view)
+        for place, value in enumerate(values, len(self._entries)):
+            if isinstance(value, Tensor):
+                if (first := self._slots.setdefault(id(value), len(self._places))) != len(self._places):
+                    self._twins.append((first, len(self._places)))
+                self._places.append(place)
+        self._views.append(view)
+        self._lengths.append(len(values))
+        self._entries += values
+        return values
+
+    def _watch_entry(self, name: str, read: Any, write: Any) -> list[Any]:
+        entry = _Entry(name, read, write)
+        values = self._watch(entry)
+        self._undo.append((entry, values))
+        return values
+
+    def _walk(self, roots: list[Any]) -> None:
+        waiting = list(roots)
+        while waiting:
+            value = waiting.pop()
+            if value is not None and not isinstance(value, (*NUMBERS, Tensor)) and self._is_new(id(value), value):
+                waiting += self._inside(value)
+            if len(self._entries) > MOST_ENTRIES:
+                self.obstacle = Refusal(
+                    f"the cell refers to more than {MOST_ENTRIES} objects, too many to check in each call"
+                )
+                return
+
+    def _inside(self, value: Any) -> list[Any]:
+        """Watches an object, and returns those that it refers to."""
+        kind, found = type(value), []
+        if isinstance(value, dict):
+            self._undo.append((value, list(value.items())))
+            found = self._watch(value.values())
+            if found:
+                self._watch(value.keys())
+        elif isinstance(value, (list, set, collections.deque, tuple)):
+            found = self._watch(value)
+            self._undo.append((value, found))
+        elif isinstance(value, types.MethodType):
+            return [value.__self__, value.__func__]
+        elif isinstance(value, (staticmethod, classmethod, property)):
+            return [value.fget if isinstance(value, property) else value.__func__]
+        elif isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        elif isinstance(value, types.FunctionType):
+            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                found += self._watch_entry(
+                    name,
+                    functools.partial(getattr, cell, "cell_contents"),
+                    functools.partial(setattr, cell, "cell_contents"),
+                )
+            return [*found, value.__defaults__, value.__kwdefaults__, *([vars(value)] if vars(value) else [])]
+        elif isinstance(value, type):
+            if not _is_users_module(value.__module__ or ""):
+                return []
+            self._undo.append((value, list(vars(value).items())))
+            named = dict(zip(vars(value), self._watch(vars(value).values()), strict=True))
+            return [*value.__bases__, *(each for name, each in named.items() if name != "__annotations__")]
+        elif kind.__module__.startswith("numpy.random") or isinstance(value, Iterator):
+            self.obstacle = Refusal(f"the cell refers to a {kind.__name__}, whose every use may give something else")
+        elif kind.__name__ == "ndarray":
+            self._arrays.append((value, value.copy()))
+        if isinstance(value, nn.Module) and recording.has_backward_hooks(value):
+            self.obstacle = Refusal(f"a {kind.__name__} in the cell has a backward hook, which must run in every step")
+        is_holder = isinstance(
+            value, (nn.Module, types.SimpleNamespace, argparse.Namespace)
+        ) or kind.__module__.startswith("torch.nn")
+        if is_holder or _is_users_module(kind.__module__):
+            found = [*found, kind, getattr(value, "__dict__", None)]
+            for name, member in ((name, member) for base in kind.__mro__ for name, member in vars(base).items()):
+                if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
+                    found += self._watch_entry(
+                        name, functools.partial(member.__get__, value), functools.partial(member.__set__, value)
+                    )
+        return found
+
+    def undo(self) -> str | None:
+        """Puts back whatever has changed since it was first seen, and returns the name of one such thing."""
+        changed = None
+        for owner, saved in self._undo:
+            is_named = isinstance(owner, (dict, type))
+            now = list((vars(owner) if isinstance(owner, type) else owner).items()) if is_named else list(owner)
+            if len(now) == len(saved) and all(
+                map(operator.is_, *(itertools.chain(*each) if is_named else each for each in (now, saved)))
+            ):
+                continue
+            if is_named:
+                before, after = dict(saved), dict(now)
+                names = [name for name in before | after if before.get(name, _ABSENT) is not after.get(name, _ABSENT)]
+                changed = repr(names[0]) if names else "the order of a dict"
+                for name in names if isinstance(owner, type) else ():
+                    setattr(owner, name, before[name]) if name in before else delattr(owner, name)
+                if isinstance(owner, dict):
+                    owner.clear()
+                    owner.update(saved)
+            elif isinstance(owner, _Entry):
+                changed = repr(owner.name)
+                owner.write(saved[0])
+            else:
+                changed = f"a {type(owner).__name__}"
+                owner.clear()
+                (owner.update if isinstance(owner, set) else owner.extend)(saved)
+        for array, saved in self._arrays:
+            if array.tobytes() != saved.tobytes():
+                changed, array[...] = "an array", saved
+        return changed
+
+    def frozen(self) -> "Check":
+        return Check(self)
+
+
+class Check:
+    """It holds none of the cell's tensors, and takes others of the same sizes in their place."""
+
+    def __init__(self, guards: Guards) -> None:
+        self._views, self._lengths = list(guards._views), list(guards._lengths)
+        self._is_tensor = [isinstance(each, Tensor) for each in guards._entries]
+        self._is_other = [not each for each in self._is_tensor]
+        self._others = list(itertools.compress(guards._entries, self._is_other))
+        tensors = list(itertools.compress(guards._entries, self._is_tensor))
+        self._types, self._signatures = list(map(type, tensors)), list(map(_signature, tensors))
+        self._twins, self._pinned, self._arrays = guards._twins, guards._pinned, copy.copy(guards._arrays)
+
+    def tensors(self) -> list[Tensor] | None:
+        """What each slot holds now, or None if the trace is out of date."""
+        if list(map(len, self._views)) != self._lengths:
+            return None
+        entries = list(itertools.chain.from_iterable(self._views))
+        if not all(map(operator.is_, itertools.compress(entries, self._is_other), self._others)):
+            for now, before in zip(itertools.compress(entries, self._is_other), self._others, strict=True):
+                if now is not before and not (type(now) is type(before) and type(now) in NUMBERS and now == before):
+                    return None
+        tensors = list(itertools.compress(entries, self._is_tensor))
+        if list(map(type, tensors)) != self._types and not all(
+            type(each) in (Tensor, nn.Parameter) for each in tensors
+        ):
+            return None
+        if (
+            list(map(_signature, tensors)) != self._signatures
+            or any(tensors[first] is not tensors[second] for first, second in self._twins)
+            or not all(torch.equal(tensors[slot], values) for slot, values in self._pinned.items())
+            or any(array.tobytes() != saved.tobytes() for array, saved in self._arrays)
+        ):
+            return None
+        return tensors

@@ -1,0 +1,294 @@
+"""Cuts a graph's nodes into the pieces that its results really use, each an expression over parts of the step's values.
+
+A request for some columns passes through pointwise nodes to their operands. At a product it picks rows of the weights, so
+that slicing and regrouping cost nothing in a step. Only what is left over is gathered.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torch_rnn._compiler.expressions import Expr, Pool, reachable
+from torch_rnn._compiler.graph import (
+    Columns,
+    Custom,
+    Gradient,
+    Level,
+    Node,
+    Operand,
+    Pointwise,
+    Product,
+    Reduction,
+    Source,
+    Weight,
+    replace_in,
+)
+from torch_rnn._compiler.pointwise import OPERATORS, nan_to_num
+from torch_rnn._compiler.sorting import Sorting, operator_name
+
+ROUNDINGS = {torch.float32: "to_float32", torch.float16: "to_float16", torch.bfloat16: "to_bfloat16"}
+MOST_TERMS = 6  # of a product whose operand lies in several nodes; with more, the operand is gathered
+
+
+@dataclass(frozen=True)
+class Taken:
+    """Some of a weight's elements, or for a matrix some rows and columns."""
+
+    node: Weight
+    rows: Columns
+    columns: Columns | None = None
+
+
+@dataclass(eq=False)
+class Value:
+    """One of the step's. Its origin is an input's columns, a state's number, a vector, a `Stage`, or None."""
+
+    kind: str
+    parts: int
+    units: int
+    origin: Any = None
+    has_gradient: bool = False
+    shares_gradient: bool = False
+    is_next_state: bool = False
+
+
+@dataclass(eq=False)
+class Part:
+    """The payload of a leaf. Where it lies may be settled later."""
+
+    units: int
+    value: Value = None  # type: ignore[assignment]
+    index: int = 0
+
+
+@dataclass(eq=False)
+class Stage:
+    """A phase that is not pointwise: a product, a gather, or a kind of reduction."""
+
+    kind: str
+    operands: list[Expr]
+    operand_units: list[int]
+    groups: int = 1  # or blocks
+    matrix: Taken | None = None
+    vectors: Sequence[Value | None] = ()  # a bias, or a gain and a shift
+    epsilon: float = 0.0
+    runs: list[tuple[int, int, int, int]] = field(default_factory=list)  # operand, first, stride, length
+    result: Value = None  # type: ignore[assignment]
+
+
+def _strided(units: Sequence[int]) -> list[tuple[int, int, int]]:
+    """As few runs (first, stride, length) as a greedy pass finds."""
+    runs: list[tuple[int, int, int]] = []
+    for unit in units:
+        first, stride, length = runs[-1] if runs else (0, 0, 0)
+        if length == 1 or (length > 1 and unit == first + stride * length):
+            runs[-1] = first, unit - first if length == 1 else stride, length + 1
+        else:
+            runs.append((unit, 1, 1))
+    return runs
+
+
+class Pieces:
+    def __init__(self, sorting: Sorting, dtype: torch.dtype, rounds: bool) -> None:
+        """With `rounds`, a cast to a float narrower than `dtype` loses its bits."""
+        self.graph, self.sorting, self.dtype, self.rounds, self.pool = sorting.graph, sorting, dtype, rounds, Pool()
+        self._known: dict[tuple[Node, Columns], Expr] = {}
+        self._asked: dict[Node, dict[tuple[int, Columns], Part]] = {}  # of a product by its term, and of a reduction
+        self._terms: dict[Product, list[tuple[Columns, Columns]]] = {}
+        self._vectors: dict[tuple[Taken, int], Value] = {}
+        self.states = [
+            self._leaf(Value("state", 1, len(each), index, True)) for index, each in enumerate(self.graph.next_states)
+        ]
+
+    def finish(self) -> None:
+        """Gives each leaf its place. A node asks only for earlier ones."""
+        for node in reversed(self.graph.nodes):
+            if isinstance(node, Product) and node in self._asked:
+                for term in range(len(self._terms[node])):
+                    self._finish_product(node, term)
+            elif isinstance(node, Reduction) and node in self._asked:
+                self._finish_reduction(node)
+
+    def _leaf(self, value: Value, index: int = 0) -> Expr:
+        return self.pool.make("part", (), Part(value.units, value, index), value.has_gradient)
+
+    def _vector(self, node: Weight | None, units: Columns, parts: int = 1) -> Value | None:
+        if node is None:
+            return None
+        taken = Taken(node, units)
+        return self._vectors.setdefault(
+            (taken, parts), Value("vector", parts, len(units) // parts, taken, node.differentiable)
+        )
+
+    def of(self, columns: Columns) -> Expr:
+        runs = list(self.graph.runs(columns))
+        if len(runs) == 1:
+            return self._of_node(*runs[0])
+        if all(node in self.sorting.before or isinstance(node, Weight) for node, _ in runs):
+            return self._input(columns)
+        return self._gather(runs)
+
+    def _input(self, columns: Columns) -> Expr:
+        has_gradient = any(node.differentiable for node in self.graph.nodes_in(columns))
+        return self._leaf(Value("input", 1, len(columns), columns, has_gradient))
+
+    def _gather(self, runs: Sequence[tuple[Node, Columns]]) -> Expr:
+        wanted: dict[Node, set[int]] = {}
+        for node, units in runs:
+            wanted.setdefault(node, set()).update(range(node.width) if self._is_whole(node) else units)
+        places = {node: {unit: place for place, unit in enumerate(sorted(units))} for node, units in wanted.items()}
+        stage = Stage(
+            "gather",
+            [self._of_node(node, tuple(each)) for node, each in places.items()],
+            [len(each) for each in places.values()],
+        )
+        for node, units in runs:
+            stage.runs += [(list(places).index(node), *run) for run in _strided([places[node][unit] for unit in units])]
+        has_gradient = any(each.has_gradient for each in stage.operands)
+        stage.result = Value("local", 1, sum(len(units) for _, units in runs), stage, has_gradient)
+        return self._leaf(stage.result)
+
+    def _is_whole(self, node: Node) -> bool:
+        """Whether it is computed whole, however little is asked for."""
+        return node not in self.sorting.before and (isinstance(node, (Source, Reduction)))
+
+    def _of_node(self, node: Node, units: Columns) -> Expr:
+        if (node, units) not in self._known:
+            self._known[node, units] = self._make(node, units)
+        return self._known[node, units]
+
+    def _make(self, node: Node, units: Columns) -> Expr:
+        if isinstance(node, Weight):
+            return self.pool.of(node.constant) if node.constant is not None else self._leaf(self._vector(node, units))  # type: ignore[arg-type]
+        if node in self.sorting.before:
+            return self._input(tuple(node.first + unit for unit in units))
+        if isinstance(node, Gradient):
+            return self.pool.make("gradient", (), (node, units), False)
+        if len(set(units)) < len(units):
+            return self._gather([(node, units)])
+        if isinstance(node, Source):
+            return self.states[node.index] if units == tuple(range(node.width)) else self._gather([(node, units)])
+        if isinstance(node, (Product, Reduction)):
+            terms = [
+                self._ask(node, term, units)
+                for term in range(len(self._terms_of(node)) if isinstance(node, Product) else 1)
+            ]
+            return sum(terms[1:], terms[0])
+
+        def piece(columns: Columns) -> Expr:
+            return self.of(tuple([columns[unit] for unit in units]))
+
+        if isinstance(node, Custom):
+            return self._custom(list(map(piece, node.operands)), list(map(piece, node.shares)))
+        assert isinstance(node, Pointwise)
+        return self._pointwise(
+            node, replace_in(list(node.arguments.values()), Operand, lambda each: piece(node.operands[each.index]))
+        )
+
+    def _pointwise(self, node: Pointwise, arguments: list[Any]) -> Expr:
+        x, name = arguments[0], operator_name(node)
+        if name == "nan_to_num":
+            limits = torch.finfo(node.dtype)
+            high, low = (
+                limit if given is None else given
+                for given, limit in zip(arguments[2:], (limits.max, limits.min), strict=True)
+            )
+            return nan_to_num(x, arguments[1], high, low)
+        if name != "_to_copy":
+            y = OPERATORS[name](*(arguments[:2] if name != node.name else arguments))
+            return y if node.differentiable else y.detach()
+        source = self.graph.node_of(node.operands[0][0]).dtype
+        if not node.dtype.is_floating_point:
+            return x.ne(0) if node.dtype == torch.bool else x.trunc() if source.is_floating_point else x  # type: ignore[no-any-return]
+        is_narrower = (
+            self.rounds and source.is_floating_point and node.dtype.itemsize < min(self.dtype.itemsize, source.itemsize)
+        )
+        return self.pool.apply(ROUNDINGS[node.dtype], x) if is_narrower else x
+
+    def _custom(self, operands: list[Expr], shares: list[Expr]) -> Expr:
+        """Its shares are written over a stand-in for the gradient."""
+        inner: list[Expr] = []  # these depend on it
+        for each in reachable(shares, lambda each: each.args[:1] if each.op == "custom" else each.args):
+            if each.op == "gradient" or any(operand in inner for operand in each.args):
+                inner.append(each)
+
+        def shares_for(gradient: Expr) -> list[Expr]:
+            twins: dict[Expr, Expr] = {}
+            for each in inner:
+                args = tuple(twins.get(operand, operand) for operand in each.args)
+                twins[each] = gradient if each.op == "gradient" else self.pool.make(each.op, args, each.payload, False)
+            return [twins.get(each, each) for each in shares]
+
+        uses = [each for each in itertools.chain(shares, *(each.args for each in inner)) if each not in inner]
+        return operands[0].with_gradient(operands[1:], shares_for, uses)
+
+    def _ask(self, node: Product | Reduction, term: int, units: Columns) -> Expr:
+        part = self._asked.setdefault(node, {}).setdefault((term, units), Part(len(units)))
+        return self.pool.make("part", (), part, node.differentiable)
+
+    def _terms_of(self, node: Product) -> list[tuple[Columns, Columns]]:
+        """A product of a `cat` is a sum of products: each has some columns of the operand, and of the matrix."""
+        if node not in self._terms:
+            (operand,), by_node = node.operands, dict[Any, list[tuple[int, int]]]()
+            for place, column in enumerate(operand):
+                source = self.graph.node_of(column)
+                by_node.setdefault(source if source.level != Level.WEIGHT else None, []).append((column, place))
+            self._terms[node] = [tuple(zip(*sorted(pairs), strict=True)) for pairs in by_node.values()]  # type: ignore[misc]
+            if node.blocks > 1 or len(by_node) > MOST_TERMS:
+                self._terms[node] = [(operand, tuple(range(len(operand) // node.blocks)))]
+        return self._terms[node]
+
+    def _settle(self, stage: Stage, node: Node, parts: Sequence[Part], units: int) -> None:
+        stage.result = Value("local", len(parts), units, stage, node.differentiable)
+        for index, part in enumerate(parts):
+            part.value, part.index = stage.result, index
+
+    def _settle_by_gathers(self, stage: Stage, node: Node, asked: dict[Columns, Part]) -> None:
+        """The stage computes the whole node, as one part."""
+        self._settle(stage, node, [whole := asked.get(tuple(range(node.width)), Part(node.width))], node.width)
+        leaf = self.pool.make("part", (), whole, node.differentiable)
+        for units, part in asked.items():
+            if part is not whole:
+                gather = Stage("gather", [leaf], [node.width], runs=[(0, *run) for run in _strided(units)])
+                self._settle(gather, node, [part], len(units))
+
+    def _finish_product(self, node: Product, term: int) -> None:
+        operand, columns = self._terms[node][term]
+        asked = {units: part for (each, units), part in self._asked[node].items() if each == term}
+        block = node.width // node.blocks
+
+        def stage_for(rows: Columns, parts: int) -> Stage:
+            bias = self._vector(node.bias if term == 0 else None, rows, parts)
+            return Stage(
+                "product", [self.of(operand)], [len(operand)], node.blocks, Taken(node.matrix, rows, columns), [bias]
+            )
+
+        def keeps_blocks(units: Columns) -> bool:
+            each = len(units) // node.blocks
+            return [unit // block for unit in units] == [index for index in range(node.blocks) for _ in range(each)]
+
+        if sum(map(len, asked)) > len(set().union(*asked)) or not all(map(keeps_blocks, asked)):
+            return self._settle_by_gathers(stage_for(tuple(range(node.width)), 1), node, asked)
+        for length, group in itertools.groupby(sorted(asked, key=lambda units: (len(units), units)), len):
+            pieces = list(group)
+            self._settle(stage_for(sum(pieces, ()), len(pieces)), node, [asked[units] for units in pieces], length)
+        return None
+
+    def _finish_reduction(self, node: Reduction) -> None:
+        (operand,), asked = node.operands, {units: part for (_, units), part in self._asked[node].items()}
+        length = len(next(iter(asked)))
+        pieces = [tuple(range(first, first + length)) for first in range(0, node.width, length)]
+        is_cut = (
+            node.name == "layer_norm" and node.groups == 1 and node.width % length == 0 and set(asked) <= set(pieces)
+        )
+        parts, units = (len(pieces), length) if is_cut else (1, len(operand))
+        vectors = [self._vector(each, tuple(range(node.width)), parts) for each in (node.gain, node.shift)]
+        operands = [self.of(operand[first : first + units]) for first in range(0, len(operand), units)]
+        stage = Stage(node.name, operands, [units] * parts, node.groups, vectors=vectors, epsilon=node.epsilon)
+        if is_cut:
+            self._settle(stage, node, [asked.get(each, Part(length)) for each in pieces], length)
+        else:
+            self._settle_by_gathers(stage, node, asked)

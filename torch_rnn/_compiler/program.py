@@ -1,0 +1,261 @@
+"""A compiled cell, and what one call of it does around the engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rnn._compiler.evaluation import Evaluation, Selections, Take, Weights, taking
+from torch_rnn._compiler.graph import Graph, Level, Node, Source, Weight, leaves_in
+from torch_rnn._compiler.phases import Scheduler
+from torch_rnn._compiler.pieces import Pieces, Taken
+from torch_rnn._compiler.sorting import Sorting, is_integer
+from torch_rnn._loop import Positions, run_loop
+from torch_rnn._torch import recording
+
+_SCAN_STEP = torch.ops.torch_rnn._scan_step.default
+
+
+def _widest_dtype(graph: Graph) -> torch.dtype:
+    """That of the engine's tensors. It holds whole numbers exactly as long as they can matter."""
+    nodes = graph.ancestors(*graph.next_states, *graph.outputs)
+    if any(is_integer(node.dtype) for node in graph.nodes_in(*graph.next_states)):
+        return torch.float64
+    kinds = {node.dtype for node in graph.nodes_in(*graph.next_states, *graph.outputs)}
+    kinds |= {node.dtype for node in nodes if isinstance(node, Source) and node.level == Level.STATE}
+    floats = [each for each in kinds if each.is_floating_point]
+    has_integers = any(is_integer(node.dtype) and node.level == Level.STATE for node in nodes)
+    if len(floats) == 1 and (floats[0].itemsize >= 4 or not has_integers):
+        return floats[0]
+    return torch.float64 if torch.float64 in floats else torch.float32
+
+
+def _taker(taken: Taken) -> Take:
+    node = taken.node
+    if taken.columns is None:
+        take = taking(taken.rows, node.width)
+        return take if len(node.shape) == 1 else lambda tensor: take(tensor.reshape(-1))
+    rows, columns = taking(taken.rows, node.shape[0], 0), taking(taken.columns, node.shape[1], 1)
+    return lambda tensor: rows(columns(tensor))
+
+
+def _flat(tensor: Tensor, axes: int) -> Tensor:
+    return tensor if tensor.dim() == axes + 1 else tensor.reshape(*tensor.shape[:axes], tensor.shape[axes:].numel())
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+class Program:
+    """`results` holds a row of each output and then of each next state, for its shape and dtype."""
+
+    def __init__(self, graph: Graph, results: Sequence[Tensor], is_autocast: bool) -> None:
+        self.graph, self.results, self.selections = graph, results, Selections(graph)
+        self.sorting = Sorting(graph)
+        self.dtype = torch.float32 if is_autocast and _widest_dtype(graph) != torch.float64 else _widest_dtype(graph)
+        self.engine_outputs = self.sorting.engine_outputs()
+        self.step = Scheduler(Pieces(self.sorting, self.dtype, not is_autocast), self.engine_outputs).write()
+        self.takers = [(taken.node, _taker(taken)) for taken in self.step.weights]
+        self.sources = [node for node in graph.nodes if isinstance(node, Source)]
+        self.noise = [node for node in self.sources if node.draw is not None]
+        self.output_places = [
+            None if self.sorting.is_of_torch(each) else self.engine_outputs.index(each) for each in graph.outputs
+        ]
+        self.given_to_torch = [
+            (index, node)
+            for index, each in enumerate(self.engine_outputs)
+            if each == (node := graph.node_of(each[0])).columns
+        ]
+        self.in_torch = [node for node in graph.ancestors(*self.step.inputs) if not isinstance(node, (Source, Weight))]
+        self.computes_in_torch = None in self.output_places or any(node.level == Level.INPUT for node in self.in_torch)
+        self.slots = [node.slot for node in graph.nodes if isinstance(node, Weight) and node.slot is not None]
+
+    def weights_in_torch(self) -> list[Node]:
+        """Those that the step's weights are computed by."""
+        found, waiting = set(), [taken.node for taken in self.step.weights]
+        while waiting:
+            if (node := waiting.pop()) not in found and node.slot is None:
+                found.add(node)
+                waiting += leaves_in((node.arguments, node.keywords), Weight)
+        return [node for node in self.graph.nodes if node in found]
+
+    def _known(
+        self, inputs: Sequence[Tensor], states: Sequence[Tensor], contexts: Sequence[Tensor]
+    ) -> dict[Node, Tensor]:
+        by_level = {Level.INPUT: inputs, Level.STATE: states, Level.CONTEXT: contexts}
+        return {node: by_level[node.level][node.index] for node in self.sources if by_level[node.level]}
+
+    def _shaped(self, tensors: Sequence[Tensor], first: int) -> list[Tensor]:
+        shaped = []
+        for tensor, like in zip(tensors, self.results[first:], strict=False):
+            shaped.append(
+                _cast(tensor if like.dim() == 1 else tensor.reshape(*tensor.shape[:-1], *like.shape), like.dtype)
+            )
+        return shaped
+
+    def run(
+        self,
+        inputs: list[Tensor],
+        states: list[Tensor],
+        contexts: list[Tensor],
+        slots: list[Tensor],
+        positions: Positions,
+    ) -> list[Tensor]:
+        """Returns the sequences of the outputs, and then the final states."""
+        inputs = [_flat(each, len(positions.shape)) for each in inputs]
+        for node in self.noise:
+            fill, arguments = node.draw
+            inputs.append(fill(torch.empty(*positions.shape, node.width, dtype=node.dtype), *arguments))
+        states, contexts = [_flat(each, 1) for each in states], [_flat(each, 1) for each in contexts]
+        results = self._run_fused(inputs, states, contexts, Weights(self.graph, slots), positions)
+        if any(each.requires_grad for each in results):
+            replay = _Replay(self, positions, len(inputs), len(states), len(contexts))
+            results = list(
+                _Twice.apply(replay, *results, *inputs, *states, *contexts, *(slots[each] for each in self.slots))
+            )
+        return self._shaped(results, 0)
+
+    def _run_fused(
+        self, inputs: list[Tensor], states: list[Tensor], contexts: list[Tensor], weights: Weights, positions: Positions
+    ) -> list[Tensor]:
+        tokens = _Tokens(positions, self.computes_in_torch)
+        known = self._known([tokens.take(each) for each in inputs], (), contexts)
+        evaluation = Evaluation(self.selections, weights, known, tokens.spread, tokens.shape, positions.rows)
+        given = []
+        for columns in self.step.inputs:
+            rows = tokens.put(evaluation.columns(columns)) if columns else torch.zeros(1).expand(*positions.shape, 1)
+            given.append(rows if rows.dtype == torch.bool and given else _cast(rows, self.dtype))
+        packed = positions.packed
+        results = _SCAN_STEP(
+            given,
+            [_cast(each, self.dtype) for each in states],
+            [_cast(take(weights[node]), self.dtype) for node, take in self.takers],
+            self.step.text,
+            positions.lengths,
+            positions.mask,
+            positions.reset,
+            *((packed.batch_sizes, packed.sorted_indices) if packed else ()),
+            reverse=positions.reverse,
+        )
+        if None in self.output_places:
+            known.update({node: _cast(tokens.take(results[index]), node.dtype) for index, node in self.given_to_torch})
+        outputs = [
+            tokens.put(evaluation.columns(columns)).clone(memory_format=torch.contiguous_format)
+            if place is None
+            else results[place]
+            for columns, place in zip(self.graph.outputs, self.output_places, strict=True)
+        ]
+        for index, place in enumerate(self.output_places):
+            if place is not None and place in self.output_places[:index]:
+                outputs[index] = outputs[index].clone()  # each may be changed in place
+        return outputs + results[len(self.engine_outputs) :]  # type: ignore[no-any-return]
+
+    def run_in_loop(
+        self,
+        inputs: Sequence[Tensor],
+        states: Sequence[Tensor],
+        contexts: Sequence[Tensor],
+        slots: Any,
+        positions: Positions,
+    ) -> list[Tensor]:
+        """The same with torch's operators, a step at a time."""
+        weights = Weights(self.graph, slots)
+
+        def advance(inputs: list[Tensor], states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            step = Evaluation(
+                self.selections,
+                weights,
+                self._known(inputs, states, contexts),
+                lambda rows: rows,
+                [positions.rows],
+                positions.rows,
+            )
+            return [step.columns(each) for each in self.graph.outputs], [
+                step.columns(each) for each in self.graph.next_states
+            ]
+
+        outputs, final = run_loop(advance, inputs, list(states), positions)
+        return outputs + final
+
+
+class _Tokens:
+    """The positions that torch works on. Skipped ones are left out if it computes anything, or their NaN could reach a weight."""
+
+    def __init__(self, positions: Positions, computes: bool) -> None:
+        self.positions = positions
+        active = positions.active() if computes else None
+        self.index = None if active is None else active.flatten().nonzero()[:, 0]
+        self.shape = positions.shape if self.index is None else self.index.shape
+
+    def take(self, sequence: Tensor) -> Tensor:
+        return sequence if self.index is None else sequence.flatten(0, -2).index_select(0, self.index)
+
+    def put(self, rows: Tensor) -> Tensor:
+        if self.index is None:
+            return rows
+        shape = self.positions.shape
+        return (
+            rows.new_zeros(shape.numel(), rows.shape[-1]).index_copy_(0, self.index, rows).view(*shape, rows.shape[-1])
+        )
+
+    def spread(self, context: Tensor) -> Tensor:
+        if self.index is None and not self.positions.packed:
+            return context.expand(*self.shape, -1)
+        places = self.positions.places() if self.positions.packed else torch.arange(self.positions.shape.numel())
+        return context.index_select(0, (places if self.index is None else places[self.index]) % self.positions.rows)
+
+
+class _Replay:
+    def __init__(self, program: Program, positions: Positions, *counts: int) -> None:
+        self.program, self.positions, self.counts = program, positions, counts
+
+    def gradients(self, operands: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
+        wants_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            aliases = [each.view_as(each) for each in operands]  # each gets its own gradient, even where two are one
+            rest = iter(aliases)
+            inputs, states, contexts = ([next(rest) for _ in range(count)] for count in self.counts)
+            results = self.program.run_in_loop(
+                inputs, states, contexts, dict(zip(self.program.slots, rest, strict=True)), self.positions
+            )
+        pairs = [
+            (result, seed.to(result.dtype))
+            for result, seed in zip(results, seeds, strict=True)
+            if seed is not None and result.requires_grad
+        ]
+        if not pairs:
+            return [None] * len(operands)
+        roots, given = zip(*pairs, strict=True)
+        found = iter(
+            torch.autograd.grad(
+                roots,
+                [each for each in aliases if each.requires_grad],
+                given,
+                create_graph=wants_graph,
+                allow_unused=True,
+            )
+        )
+        return [next(found) if each.requires_grad else None for each in aliases]
+
+
+class _Twice(torch.autograd.Function):
+    """Hands on the fused results. A backward pass that is itself differentiated or batched goes round them, through the loop."""
+
+    @staticmethod
+    def forward(context: Any, replay: _Replay, *tensors: Tensor) -> tuple[Tensor, ...]:
+        count = len(replay.program.results)
+        context.replay = replay
+        context.save_for_backward(*tensors[count:])
+        context.set_materialize_grads(False)
+        return tuple(each.detach() for each in tensors[:count])
+
+    @staticmethod
+    def backward(context: Any, *seeds: Tensor | None) -> Any:
+        is_batched = recording.is_transformed() or any(
+            each is not None and recording.is_batched(each) for each in seeds
+        )
+        if (torch.is_grad_enabled() or is_batched) and context.replay.positions.steps > 0:
+            return None, *[None] * len(seeds), *context.replay.gradients(context.saved_tensors, seeds)
+        return None, *seeds, *[None] * (len(context.needs_input_grad) - 1 - len(seeds))

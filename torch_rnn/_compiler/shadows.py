@@ -1,0 +1,281 @@
+"""Builds a graph from *shadows*: integer tensors that say, for each element of a real one, which unit of which row it is.
+
+Whatever only moves elements is simply done to the shadows. So every way of slicing, joining and reshaping is understood,
+and any operation that would mix rows shows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rnn._compiler.graph import (
+    Columns,
+    Graph,
+    Level,
+    Node,
+    Operand,
+    Pointwise,
+    Product,
+    Reduction,
+    Refusal,
+    Weight,
+    leaves_in,
+    replace_in,
+)
+from torch_rnn._torch.recording import bind, name_of
+
+aten = torch.ops.aten
+
+# An element of a shadow is its column times this, plus its row.
+ROWS = 64
+ANY_ROW = ROWS - 1  # a weight's
+MOST_UNITS = 1 << 18
+
+
+class Shadow:
+    """`dtype` is the real tensor's."""
+
+    def __init__(self, ids: Tensor, dtype: torch.dtype) -> None:
+        self.ids, self.dtype = ids, dtype
+
+    def moved(self, move: Any) -> "Shadow":
+        return Shadow(move(self.ids), self.dtype)
+
+
+class Rows:
+    """How some shadows of one shape fall into rows, along all axes but the last `inner` ones."""
+
+    def __init__(self, batch: int, shadows: Sequence[Tensor], what: str, inner: int = 0) -> None:
+        self.batch, self.what = batch, what
+        self.shape = shadows[0].shape[: shadows[0].dim() - inner]
+        rows = torch.stack([each.remainder(ROWS).reshape(self.shape.numel(), -1) for each in shadows]).movedim(0, 1)
+        rows = rows.flatten(1)
+        self.rows = rows.amin(1)
+        self.order = self.rows.argsort(stable=True)
+        each = len(self.rows) // batch
+        if not (
+            ((rows == self.rows[:, None]) | (rows == ANY_ROW)).all()
+            and torch.equal(self.rows[self.order], torch.arange(batch).repeat_interleave(each))
+        ):
+            raise Refusal(f"{what} mixes the rows of the batch")
+        self.count = each  # of the outer elements in a row
+
+    def first_row(self, ids: Tensor) -> Tensor:
+        """[count, inner elements], as columns. All rows must be alike."""
+        columns = ids.reshape(len(self.rows), -1)[self.order].view(self.batch, self.count, -1) // ROWS
+        if not (columns == columns[0]).all():
+            raise Refusal(f"{self.what} treats the rows of the batch differently")
+        return columns[0]
+
+    def columns(self, ids: Tensor) -> Columns:
+        columns = self.first_row(ids).flatten()
+        if len(columns) > MOST_UNITS:
+            raise Refusal(f"{self.what} has {len(columns)} numbers for each row, and the limit is {MOST_UNITS}")
+        return tuple(columns.tolist())
+
+    def shadow(self, node: Node, inner: Sequence[int] = ()) -> Shadow:
+        columns = torch.arange(node.first, node.first + node.width).view(self.count, -1).repeat(self.batch, 1)
+        ids = torch.empty_like(columns)
+        ids[self.order] = columns
+        return Shadow((ids * ROWS + self.rows[:, None]).view((*self.shape, *inner)), node.dtype)
+
+
+class Shadows:
+    def __init__(self, batch: int) -> None:
+        self.graph, self.batch = Graph(), batch
+        self.where = ""  # of the operator at hand
+        self._detached: dict[Node, Node] = {}
+
+    def add(self, node: Any, *weights: Weight | None) -> Any:
+        """A floating node has a gradient if anything that it uses has."""
+        used = [*self.graph.nodes_in(*node.operands), *filter(None, weights)]
+        node.differentiable = node.dtype.is_floating_point and any(each.differentiable for each in used)
+        node.where = self.where
+        return self.graph.add(node)
+
+    def weight(self, function: Any, *arguments: Any, shape: Sequence[int], dtype: Any = None, **more: Any) -> Weight:
+        used = leaves_in((arguments, more), Weight)
+        name = name_of(function) if hasattr(function, "overloadpacket") else getattr(function, "__name__", "view")
+        size = torch.Size(shape)
+        node = Weight(
+            name=name,
+            width=size.numel(),
+            dtype=dtype or used[0].dtype,
+            shape=size,
+            function=function,
+            arguments=arguments,
+            **more,
+        )
+        self.add(node, *used)
+        return node
+
+    def constant(self, value: float, dtype: torch.dtype) -> Shadow:
+        node = self.weight(
+            torch.full, (), value, shape=(), dtype=dtype, keywords={"dtype": dtype}, constant=float(value)
+        )
+        return self.of_weight(node)
+
+    def of_weight(self, node: Weight) -> Shadow:
+        return Shadow(torch.arange(node.first, node.first + node.width).view(node.shape) * ROWS + ANY_ROW, node.dtype)
+
+    def of_source(self, node: Node, shape: Sequence[int]) -> Shadow:
+        """`shape` has the batch first."""
+        ids = torch.arange(node.first, node.first + node.width) * ROWS + torch.arange(self.batch)[:, None]
+        return Shadow(ids.view(shape), node.dtype)
+
+    def batch_axis(self, shape: Sequence[int]) -> int | None:
+        """The batch is a prime that divides no other size."""
+        return next((axis for axis, size in enumerate(shape) if size > 0 and size % self.batch == 0), None)
+
+    def with_rows(self, weight: Shadow, shape: Sequence[int]) -> Shadow:
+        """Spreads a weight over a shape that has the batch."""
+        axis = self.batch_axis(shape)
+        assert axis is not None
+        rows = torch.arange(shape[axis]) // (shape[axis] // self.batch)
+        return Shadow(
+            (weight.ids - ANY_ROW).expand(shape) + rows.view(-1, *[1] * (len(shape) - axis - 1)), weight.dtype
+        )
+
+    def detached_node(self, node: Node) -> Node:
+        if not node.differentiable:
+            return node
+        if node not in self._detached:
+            if isinstance(node, Weight):
+                twin: Node = self.weight(aten.detach.default, node, shape=node.shape)
+            else:
+                arguments = {"self": Operand(0)}
+                twin = Pointwise(
+                    name="detach",
+                    width=node.width,
+                    dtype=node.dtype,
+                    operands=(node.columns,),
+                    operator=aten.detach.default,
+                    arguments=arguments,
+                )
+                self.add(twin)
+            twin.differentiable = False
+            self._detached[node] = twin
+        return self._detached[node]
+
+    def nodes_in(self, shadow: Shadow) -> list[Node]:
+        return self.graph.nodes_in(tuple((shadow.ids // ROWS).unique().tolist()))
+
+    def detached(self, shadow: Shadow) -> Shadow:
+        ids, columns = shadow.ids, shadow.ids // ROWS
+        for node in self.nodes_in(shadow):
+            if (twin := self.detached_node(node)) is not node:
+                ids = ids + ((columns >= node.first) & (columns < node.first + node.width)) * (
+                    (twin.first - node.first) * ROWS
+                )
+        return Shadow(ids, shadow.dtype)
+
+    def apply(self, operator: Any, *arguments: Any, dtype: torch.dtype | None = None, **keywords: Any) -> Shadow:
+        """A pointwise operator. The result has the dtype of the first shadow, unless one is given."""
+        return self.pointwise(operator, bind(operator, arguments, keywords), dtype)
+
+    def pointwise(self, operator: Any, arguments: dict[str, Any], dtype: torch.dtype | None) -> Shadow:
+        shadows, name = leaves_in(arguments, Shadow), name_of(operator)
+        spread = torch.broadcast_tensors(*(each.ids for each in shadows))
+        rows, numbers = Rows(self.batch, spread, name), iter(range(len(shadows)))
+        node = Pointwise(
+            name=name,
+            width=rows.count,
+            dtype=dtype or shadows[0].dtype,
+            operands=tuple(map(rows.columns, spread)),
+            level=Level.CONTEXT,
+            operator=operator,
+            arguments=replace_in(arguments, Shadow, lambda _: Operand(next(numbers))),
+        )
+        return rows.shadow(self.add(node))
+
+    def reduce(self, kind: str, shadow: Shadow, axes: Sequence[int], keep: bool = True, **more: Any) -> Shadow:
+        """`keep` leaves an axis of size 1 for each that is reduced to one number."""
+        axes = sorted(axis % shadow.ids.dim() for axis in axes)
+        last = list(range(shadow.ids.dim() - len(axes), shadow.ids.dim()))
+        ids = shadow.ids.movedim(axes, last)
+        rows, shrinks = (
+            Rows(self.batch, [ids], kind.replace("_", " "), len(axes)),
+            kind in ("sum", "amax", "max", "argmax"),
+        )
+        columns = rows.columns(ids)
+        node = Reduction(
+            name=kind,
+            width=rows.count if shrinks else len(columns),
+            dtype=more.pop("dtype", shadow.dtype),
+            operands=(columns,),
+            level=Level.CONTEXT,
+            groups=rows.count,
+            **more,
+        )
+        self.add(node, node.gain, node.shift)
+        if shrinks and not keep:
+            return rows.shadow(node)
+        return rows.shadow(node, [1] * len(axes) if shrinks else ids.shape[last[0] :]).moved(
+            lambda each: each.movedim(last, axes)
+        )
+
+    def product(self, vectors: Shadow, matrices: Weight | Shadow, bias: Weight | None, dtype: torch.dtype) -> Shadow:
+        """[groups, count, depth] times weights [groups, depth, units]. A `Weight` may lack the first axis."""
+        rows = Rows(self.batch, [vectors.ids], "a matrix product", 1)
+        groups, count, depth = vectors.ids.shape
+        used = rows.order.view(self.batch, -1) // count  # each vector's matrix
+        if isinstance(matrices, Weight):
+            if not (used == used[0]).all():
+                raise Refusal("a matrix product has other weights for each row of the batch")
+            units, matrix = matrices.shape[-1], self._transposed(matrices, used[0].tolist())
+        else:
+            columns = matrices.ids // ROWS
+            if not all(torch.equal(columns[each], columns[used[0]]) for each in used[1:]):
+                raise Refusal("a matrix product has other weights for each row of the batch")
+            units = columns.shape[-1]
+            matrix = self._taken(columns[used[0]].transpose(1, 2), (rows.count * units, depth))
+        if bias is not None and rows.count > 1:
+            bias = self.weight(Tensor.repeat, bias, rows.count, shape=[rows.count * units])
+        node = Product(
+            name="product",
+            width=rows.count * units,
+            dtype=dtype,
+            operands=(rows.columns(vectors.ids),),
+            level=Level.CONTEXT,
+            matrix=matrix,
+            bias=bias,
+            blocks=rows.count,
+        )
+        return rows.shadow(self.add(node, matrix, bias), [units])
+
+    def _transposed(self, matrices: Weight, used: list[int]) -> Weight:
+        *groups, depth, units = matrices.shape
+        if not groups and len(used) == 1:
+            if matrices.function is aten.t.default:
+                return matrices.arguments[0]  # type: ignore[no-any-return]
+            return self.weight(aten.t.default, matrices, shape=(units, depth))
+        chosen = slice(None) if groups and used == list(range(groups[0])) else torch.tensor(used)
+
+        def stack_blocks(tensor: Tensor) -> Tensor:
+            return tensor.reshape(-1, depth, units)[chosen].transpose(1, 2).reshape(-1, depth)
+
+        return self.weight(stack_blocks, matrices, shape=(len(used) * units, depth))
+
+    def _taken(self, columns: Tensor, shape: tuple[int, int]) -> Weight:
+        """These units of one weight."""
+        node = self.graph.node_of(int(columns.min()))
+        if not isinstance(node, Weight) or node is not self.graph.node_of(int(columns.max())):
+            raise Refusal("a matrix product has weights that are joined after they are spread over the batch")
+        index = columns - node.first
+        start = int(index[0, 0, 0])
+        strides = [
+            int(index.select(axis, min(1, size - 1)).flatten()[0]) - start for axis, size in enumerate(index.shape)
+        ]
+        fits = (
+            min(strides) >= 0
+            and start + sum(a * (b - 1) for a, b in zip(strides, index.shape, strict=True)) < node.width
+        )
+        is_view = fits and torch.equal(torch.arange(node.width).as_strided(index.shape, strides, start), index)
+
+        def take_blocks(tensor: Tensor) -> Tensor:
+            flat = tensor.contiguous().view(-1)
+            return (flat[start:].as_strided(index.shape, strides) if is_view else flat[index]).reshape(shape)
+
+        return self.weight(take_blocks, node, shape=shape)

@@ -1,0 +1,348 @@
+"""Runs one step of a cell on a small batch, and records its operators as a graph."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torch_rnn._compiler.graph import Columns, Level, Refusal, Source, Weight, leaves_in, replace_in
+from torch_rnn._compiler.guards import Guards, is_users
+from torch_rnn._compiler.rules import Rules
+from torch_rnn._compiler.shadows import Rows, Shadow, Shadows
+from torch_rnn._library import LAYER_OPERATORS, STEP_OPERATORS
+from torch_rnn._torch import recording
+from torch_rnn._torch.recording import name_of, storage_of
+
+aten = torch.ops.aten
+
+READS_VALUES = {
+    *("_local_scalar_dense", "is_nonzero", "equal", "allclose", "item", "tolist", "numpy", "data_ptr"),
+    *("__array__", "__bool__", "__float__", "__int__", "__index__", "__repr__", "__format__", "__dlpack__"),
+}
+USES_AUTOGRAD = {"register_hook", "retain_grad", "backward", "grad", "detach_"}
+# What a new tensor is filled with. Where these are given a tensor, they take only its dtype.
+FACTORIES = {"zeros": 0, "ones": 1, "empty": 0, "full": "fill_value", "scalar_tensor": "s", "empty_strided": 0}
+DRAWS = {"rand": aten.rand_like.default, "randn": aten.randn_like.default}
+UNUSABLE = -1  # in a shadow
+
+
+def users_line() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame.f_globals):
+        frame = frame.f_back
+    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _key(tensor: Tensor) -> tuple[Any, ...]:
+    return storage_of(tensor), tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+class Tracer(TorchFunctionMode):
+    """A tensor with rows has a shadow of its whole storage, so views and changes in place need no rule. Any other is a weight."""
+
+    def __init__(self, batch: int, guards: Guards, inputs: int) -> None:
+        super().__init__()
+        self.shadows, self.guards = Shadows(batch), guards
+        self.graph, self.rules = self.shadows.graph, Rules(self.shadows, self._pin, inputs)
+        self.made: list[Tensor] = []  # alive, so that no two have had one address
+        self.is_paused = False
+        self.finished_functions: set[Any] = set()  # the nodes of custom functions whose derivative is in the graph
+        self._storages: dict[int, tuple[Tensor, torch.dtype]] = {}
+        self._weights: dict[Any, Weight] = {}  # by the tensor's id, and by where it lies
+        self._values: dict[Weight, Tensor] = {}
+        self._changeable: set[int] = set()  # the storages of weights that this step has made, and no row has met
+        self._arguments: dict[int, Level] = {}  # by storage
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Operators run as they are, and Python's calls go unwatched."""
+        was_paused, watcher, self.is_paused = self.is_paused, sys.getprofile(), True
+        if watcher is not None and not was_paused:
+            sys.setprofile(None)
+        try:
+            yield
+        finally:
+            self.is_paused = was_paused
+            if watcher is not None and not was_paused:
+                sys.setprofile(watcher)
+
+    def source(self, like: Tensor, level: Level, index: int) -> Tensor:
+        """A stand-in for an argument, of which `like` is one row."""
+        tensor = torch.zeros(self.shadows.batch, *like.shape, dtype=like.dtype)
+        has_gradient = like.requires_grad and torch.is_grad_enabled()
+        node = Source(
+            name=level.name.lower(),
+            width=like.numel(),
+            dtype=like.dtype,
+            level=level,
+            index=index,
+            differentiable=has_gradient,
+        )
+        tensor = tensor.requires_grad_(has_gradient).clone()  # a leaf could not be changed in place
+        self.give_shadow(tensor, self.shadows.of_source(self.graph.add(node), tensor.shape))
+        self._arguments[storage_of(tensor)] = level
+        return tensor
+
+    def has_rows(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._storages
+
+    def _ids(self, tensor: Tensor) -> Tensor:
+        ids, dtype = self._storages[storage_of(tensor)]
+        if dtype != tensor.dtype:
+            raise Refusal("a view of a tensor as another dtype is not fused")
+        return ids.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def give_shadow(self, tensor: Tensor, shadow: Shadow | None) -> None:
+        if not self.has_rows(tensor):
+            count = tensor.untyped_storage().nbytes() // tensor.element_size()
+            self._storages[storage_of(tensor)] = torch.full([count], UNUSABLE), tensor.dtype
+            self.made.append(tensor)
+        if shadow is not None:
+            self._ids(tensor).copy_(shadow.ids)
+
+    def give_weight(self, tensor: Tensor, node: Weight) -> None:
+        self._weights[id(tensor)] = self._weights[_key(tensor)] = node
+        self._values[node] = tensor
+        self.made.append(tensor)
+
+    def _weight(self, tensor: Tensor) -> Weight:
+        if (node := self._weights.get(id(tensor))) is not None and node.shape == tensor.shape:
+            return node
+        slot = self.guards.slot_of(tensor)
+        if slot is None and (node := self._weights.get(_key(tensor))) is not None:
+            return node
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or not tensor.is_cpu:
+            raise Refusal(f"the cell holds a {type(tensor).__name__} that is not a plain, dense tensor on the CPU")
+        if slot is None:
+            slot = self.guards.capture(tensor)
+        node = Weight(
+            name="weight",
+            width=tensor.numel(),
+            dtype=tensor.dtype,
+            shape=tensor.shape,
+            slot=slot,
+            differentiable=tensor.requires_grad,
+        )
+        self.give_weight(tensor, self.graph.add(node))
+        return node
+
+    def meaning(self, tensor: Tensor, tracks: bool | None = None) -> Shadow | Weight:
+        """What a tensor stands for in an operator, which `tracks` gradients if grad mode is on."""
+        has_gradient = tensor.requires_grad and (torch.is_grad_enabled() if tracks is None else tracks)
+        if has_gradient and tensor.grad_fn is not None and tensor.grad_fn not in self.finished_functions:
+            is_custom = recording.function_of(tensor.grad_fn) is not None or "CppNode" in tensor.grad_fn.name()
+            if is_custom and self.guards.slot_of(tensor) is None:
+                raise Refusal(f"the derivative {tensor.grad_fn.name()} cannot be followed")
+        if not self.has_rows(tensor):
+            node = self._weight(tensor)
+            return node if has_gradient else self.shadows.detached_node(node)  # type: ignore[return-value]
+        shadow = Shadow(self._ids(tensor).clone(), tensor.dtype)
+        if (shadow.ids == UNUSABLE).any():
+            raise Refusal("a side result of a norm or an activation is used")
+        return shadow if has_gradient else self.shadows.detached(shadow)
+
+    def columns_of(self, tensor: Tensor, what: str) -> Columns:
+        """Of a result of the cell."""
+        shadow = self.meaning(tensor)
+        if isinstance(shadow, Shadow) and tensor.shape[:1] == (self.shadows.batch,):
+            if tensor.numel() == 0:
+                raise Refusal(f"{what} is empty")
+            rows = Rows(self.shadows.batch, [shadow.ids], what, tensor.dim() - 1)
+            if torch.equal(rows.rows, torch.arange(self.shadows.batch)):
+                return rows.columns(shadow.ids)
+        raise Refusal(f"{what} must have the rows of the batch, in their order, on its first axis")
+
+    def _pin(self, node: Weight) -> Tensor:
+        waiting = [node]
+        while waiting:
+            each = waiting.pop()
+            if each.slot is not None:
+                self.guards.pin(each.slot)
+            waiting += leaves_in((each.arguments, each.keywords), Weight)
+        return self._values[node]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if self.is_paused:
+            return function(*args, **kwargs)
+        if name in READS_VALUES:
+            raise Refusal(f"{name.strip('_')} reads a tensor's values, and one trace holds one answer", users_line())
+        if name in USES_AUTOGRAD:
+            raise Refusal(f"{name} acts on autograd's graph of a single step", users_line())
+        if name == "__set__":
+            raise Refusal("an attribute of a tensor, such as .data, is assigned", users_line())
+        if function in (*LAYER_OPERATORS.values(), *STEP_OPERATORS.values()):
+            return function(*args, **kwargs | {"backend": "composite"})
+        if function is torch.nn.functional.one_hot:
+            index, classes = (*args, *kwargs.values(), -1)[:2]
+            if self.has_rows(index) and classes > 0:
+                with self.paused(), self._located():
+                    result = torch.zeros(*index.shape, classes, dtype=torch.int64)
+                    self.give_shadow(result, self.rules.one_hot(self.meaning(index), classes, result))  # type: ignore[arg-type]
+                return result
+        return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _located(self) -> Iterator[None]:
+        self.shadows.where = users_line()
+        try:
+            yield
+        except Refusal as refusal:
+            refusal.where = refusal.where or self.shadows.where
+            raise
+
+    def handle(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.is_paused:
+            return operator(*args, **kwargs)
+        with self.paused(), self._located():
+            results = self._record(operator, args, kwargs)
+        self.made += leaves_in(results, Tensor)
+        return results
+
+    def _record(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, arguments = name_of(operator), recording.bind(operator, args, kwargs)
+        tensors = leaves_in(arguments, Tensor)
+        self._refuse_early(name, arguments, tensors)
+        if name in ("detach", "alias") or (name == "lift_fresh" and tensors[0].numel() == 0):
+            if not self.has_rows(tensors[0]):
+                self._weight(tensors[0])
+            return operator(*args, **kwargs)
+        written = [arguments[each] for each in recording.written_by(operator) if name != "rrelu_with_noise"]
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        if name.removeprefix("new_") in FACTORIES or name in DRAWS or not any(map(self.has_rows, tensors)):
+            return self._record_weight(operator, args, kwargs, written, is_random)
+        if torch.Tag.inplace_view in operator.tags:
+            return operator(*args, **kwargs)
+
+        # Noise must not move the caller's generator.
+        with torch.random.fork_rng(devices=[]) if is_random else contextlib.nullcontext():
+            if name in ("bernoulli", "multinomial", "normal"):  # which check values that mean nothing here
+                args = replace_in(args, Tensor, lambda each: torch.full_like(each, 0.5))
+            if written:
+                return self._record_change(operator, arguments, written)
+            result = operator(*args, **kwargs)
+        results = leaves_in(result, Tensor)
+        if results and all(map(self.has_rows, results)):
+            return result  # views
+        self._apply(operator, arguments, results)
+        return result
+
+    def _apply(self, operator: Any, arguments: dict[str, Any], results: Sequence[Tensor]) -> None:
+        if any(each.is_complex() for each in results):
+            raise Refusal("complex numbers are not fused")
+        for tensor in leaves_in(arguments, Tensor):
+            self._changeable.discard(storage_of(tensor))
+        if name_of(operator) == "cat":  # it skips an empty tensor of any rank
+            arguments = arguments | {"tensors": [each for each in arguments["tensors"] if each.numel() > 0]}
+        if any(each.numel() == 0 for each in leaves_in(arguments, Tensor)):
+            raise Refusal(f"{name_of(operator)} has an empty argument")
+        shadows = self.rules.run(operator, replace_in(arguments, Tensor, self.meaning), results)
+        for tensor, shadow in zip(results, shadows, strict=False):
+            self.give_shadow(tensor, shadow)
+
+    def _refuse_early(self, name: str, arguments: dict[str, Any], tensors: list[Tensor]) -> None:
+        """Whatever must not even run."""
+        if name in READS_VALUES:
+            raise Refusal("a tensor's value is read, as by `if` or .item(), and one trace holds one answer")
+        if "batch_norm" in name and arguments.get("training"):
+            raise Refusal("batch norm in training mixes the rows of the batch")
+        if arguments.get("generator") is not None:
+            raise Refusal(f"{name} has a generator of its own")
+        if name in ("set_", "resize_") or any(each.layout != torch.strided for each in tensors):
+            raise Refusal(f"{name} is not fused for such tensors")
+
+    def _record_change(self, operator: Any, arguments: dict[str, Any], written: list[Tensor]) -> Tensor:
+        name, target = name_of(operator), written[0]
+        twin = aten.normal_functional.default if name == "normal_" else recording.without_mutation(operator)
+        if twin is None or len(written) > 1 or not self.has_rows(target):
+            raise Refusal(f"{name} writes a row's values to a tensor that has no rows, or is not fused")
+        if self._arguments.get(storage_of(target), Level.STATE) != Level.STATE:
+            raise Refusal(f"{name} changes the caller's {self._arguments[storage_of(target)].name.lower()} in place")
+        held = self.shadows.nodes_in(Shadow(self._ids(target).clamp_min(0), target.dtype))
+        if any(node.differentiable for node in held) and not (target.requires_grad and torch.is_grad_enabled()):
+            raise Refusal(f"{name} changes a tensor behind autograd's back")
+        self._apply(twin, {key: value for key, value in arguments.items() if key != "out"}, [target])
+        return target
+
+    def _record_weight(self, operator: Any, args: Any, kwargs: Any, written: list[Tensor], is_random: bool) -> Any:
+        name, arguments = name_of(operator), recording.bind(operator, args, kwargs)
+        if any(storage_of(each) not in self._changeable for each in leaves_in(written, Tensor)):
+            raise Refusal(f"{name} changes a parameter, a buffer or another tensor that outlasts the step")
+        if is_random and (name not in DRAWS or self.shadows.batch_axis(arguments["size"]) is None):
+            raise Refusal(f"{name} draws noise that all rows of the batch share")
+        result = torch.zeros(arguments["size"], dtype=arguments["dtype"]) if is_random else operator(*args, **kwargs)
+        results, fill = leaves_in(result, Tensor), FACTORIES.get(name.removeprefix("new_"))
+        if fill is not None or is_random:
+            return self._record_factory(result, arguments.get(fill, fill or 0), DRAWS.get(name))  # type: ignore[arg-type]
+        if name == "lift_fresh":
+            node = self.shadows.weight(Tensor.clone, result.clone(), shape=result.shape, dtype=result.dtype)
+            node.constant = float(result) if result.numel() == 1 else None
+            self.give_weight(result, node)
+            self._changeable.add(storage_of(result))
+            return result
+        if any(self.shadows.batch_axis(each.shape) is not None for each in results):
+            return self._spread_over_batch(operator, arguments, result)
+
+        known = {storage_of(each) for each in leaves_in(arguments, Tensor)}
+        used_args, used_kwargs = replace_in((args, kwargs), Tensor, self.meaning)
+        for index, tensor in enumerate(results):
+            function = operator if isinstance(result, Tensor) else _one_of(operator, index)
+            self.give_weight(
+                tensor,
+                self.shadows.weight(function, *used_args, shape=tensor.shape, dtype=tensor.dtype, keywords=used_kwargs),
+            )
+            if storage_of(tensor) not in known:
+                self._changeable.add(storage_of(tensor))
+        if written:
+            self.graph.changes_weights = True
+            changed = {storage_of(each) for each in leaves_in(written, Tensor)}
+            for node, tensor in self._values.items():
+                if storage_of(tensor) in changed:
+                    node.constant = None
+                    node.differentiable |= any(each.differentiable for each in leaves_in(used_args, Weight))
+        return result
+
+    def _record_factory(self, result: Tensor, value: float, draw: Any) -> Tensor:
+        result.fill_(value)
+        if self.shadows.batch_axis(result.shape) is None:
+            keywords = {"dtype": result.dtype}
+            self.give_weight(
+                result,
+                self.shadows.weight(
+                    torch.full,
+                    result.shape,
+                    value,
+                    shape=result.shape,
+                    dtype=result.dtype,
+                    keywords=keywords,
+                    constant=float(value),
+                ),
+            )
+            self._changeable.add(storage_of(result))
+            return result
+        shadow = self.shadows.with_rows(self.shadows.constant(value, result.dtype), result.shape)
+        self.give_shadow(result, shadow if draw is None else self.rules.run(draw, {"self": shadow}, [result])[0])
+        return result
+
+    def _spread_over_batch(self, operator: Any, arguments: dict[str, Any], result: Any) -> Tensor:
+        if name_of(operator) not in ("expand", "repeat"):
+            raise Refusal(f"{name_of(operator)} makes a tensor as long as the batch that does not come from its rows")
+        self._changeable.discard(storage_of(arguments["self"]))
+        weight = self.rules.spread(self.meaning(arguments["self"]))
+        result = result.clone()  # its own storage can have a shadow
+        spread = weight.moved(lambda ids: operator(**arguments | {"self": ids}))
+        self.give_shadow(result, self.shadows.with_rows(spread, result.shape))
+        return result  # type: ignore[no-any-return]
+
+
+def _one_of(operator: Any, index: int) -> Any:
+    def take(*arguments: Any, **keywords: Any) -> Any:
+        return operator(*arguments, **keywords)[index]
+
+    take.__name__ = name_of(operator)
+    return take

@@ -1,0 +1,133 @@
+"""Follows Python's own calls during a trace: for what the cell's code refers to, its side effects, and custom derivatives."""
+
+import inspect
+import random
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rnn._compiler.graph import Custom, Gradient, Level, Pointwise, Refusal, replace_in
+from torch_rnn._compiler.guards import is_users
+from torch_rnn._compiler.shadows import Rows, Shadow
+from torch_rnn._compiler.tracer import Tracer, users_line
+from torch_rnn._torch import recording
+
+EFFECTS = {"print", "open", "input", "write"}
+
+
+def _arguments_of(frame: FrameType) -> list[Any]:
+    names = inspect.getargvalues(frame)
+    values = [names.locals[name] for name in names.args[: frame.f_code.co_argcount]]
+    values += names.locals[names.varargs] if names.varargs else ()
+    return values[1:] if values and isinstance(values[0], torch.autograd.function.FunctionCtx) else values
+
+
+class Watcher:
+    """A profile function. `apply` is a C function under any name, so a custom function is known by its effect on autograd."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self._function: tuple[list[Any], int] | None = None  # its arguments, and how many tensors were made before it
+
+    def __call__(self, frame: FrameType, event: str, callee: Any) -> None:
+        if self.tracer.is_paused:
+            return
+        if self._function is not None and not recording.is_in_custom_forward():
+            (arguments, first), self._function = self._function, None
+            self._finish_function(arguments, self.tracer.made[first:])
+        elif self._function is None and event == "call" and recording.is_in_custom_forward():
+            if not torch.is_inference_mode_enabled():
+                self._function = _arguments_of(frame), len(self.tracer.made)
+        if event == "call" and is_users(frame.f_globals):
+            with self.tracer.paused():
+                self.tracer.guards.watch_names(frame.f_code, frame.f_globals)
+        elif event == "c_call":
+            name, owner = callee.__name__, getattr(callee, "__self__", None)
+            if name in EFFECTS or getattr(callee, "__module__", "") == "time" or isinstance(owner, random.Random):
+                raise Refusal(f"the cell calls {name}, which must happen in every step", users_line())
+
+    def _finish_function(self, arguments: list[Any], made: list[Tensor]) -> None:
+        tracer = self.tracer
+        with tracer.paused():
+            nodes = [each.grad_fn for each in made if each.grad_fn not in tracer.finished_functions]
+            context = next((each for each in reversed(nodes) if recording.function_of(each) is not None), None)
+            if context is None:
+                return None  # nothing needs a gradient
+            tracer.shadows.where = users_line()
+            outputs = {each.output_nr: each for each in made if each.grad_fn is context}
+            tracer.finished_functions.add(context)
+            if not any(isinstance(each, Tensor) and tracer.has_rows(each) for each in arguments):
+                return self._of_weights(recording.function_of(context), arguments, outputs)
+        try:
+            shadows = {number: self._of_rows(context, arguments, outputs, number) for number in outputs}
+        except Refusal as refusal:
+            refusal.where = refusal.where or tracer.shadows.where
+            raise
+        with tracer.paused():
+            for number, output in outputs.items():
+                output.data = output.data.clone()  # it may be a view of an argument
+                tracer.give_shadow(output, shadows[number])
+
+    def _of_weights(self, function: Any, arguments: list[Any], outputs: dict[int, Tensor]) -> None:
+        """torch runs it once for each call."""
+        used = replace_in(arguments, Tensor, lambda each: self.tracer.meaning(each, True))
+        for number, output in outputs.items():
+
+            def apply(*values: Any, number: int = number) -> Any:
+                result = function.apply(*values)
+                return result if isinstance(result, Tensor) else result[number]
+
+            apply.__name__ = function.__name__
+            output.data = output.data.clone()
+            self.tracer.give_weight(
+                output, self.tracer.shadows.weight(apply, *used, shape=output.shape, dtype=output.dtype)
+            )
+
+    def _of_rows(self, context: Any, arguments: list[Any], outputs: dict[int, Tensor], number: int) -> Shadow:
+        """Traces the function's backward for the gradient of one output."""
+        tracer, shadows, output = self.tracer, self.tracer.shadows, outputs[number]
+        name, where = recording.function_of(context).__name__, shadows.where
+        with tracer.paused():
+            value = tracer.rules.spread(tracer.meaning(output, False))
+            rows = Rows(shadows.batch, [value.ids], name)
+            gradient = shadows.add(Gradient(name="gradient", width=rows.count, dtype=output.dtype, level=Level.CONTEXT))
+            given = [torch.zeros_like(outputs.get(index, output)) for index in range(max(outputs) + 1)]
+            for index, tensor in enumerate(given):
+                zeros = shadows.with_rows(shadows.constant(0, tensor.dtype), tensor.shape)
+                tracer.give_shadow(tensor, rows.shadow(gradient) if index == number else zeros)
+        with torch.no_grad():
+            shares = context.apply(*given)
+        with tracer.paused():
+            inputs, columns = [], []
+            for argument, share in zip(arguments, shares if isinstance(shares, tuple) else [shares], strict=False):
+                if share is None or not isinstance(argument, Tensor) or not argument.requires_grad:
+                    continue
+                if share.shape != output.shape or not tracer.has_rows(share):
+                    raise Refusal(f"the backward of {name} is not pointwise", where)
+                inputs.append(
+                    rows.columns(tracer.rules.spread(tracer.meaning(argument, True)).ids.expand(output.shape))
+                )
+                columns.append(rows.columns(tracer.rules.spread(tracer.meaning(share, False)).ids))
+            self._check_pointwise(name, gradient, columns, where)
+            shadows.where = where
+            node = Custom(
+                name=name,
+                width=rows.count,
+                dtype=output.dtype,
+                operands=(rows.columns(value.ids), *inputs),
+                gradient=gradient,
+                shares=tuple(columns),
+            )
+            return rows.shadow(shadows.add(node))
+
+    def _check_pointwise(self, name: str, gradient: Gradient, shares: list[tuple[int, ...]], where: str) -> None:
+        """Each unit of the gradient may reach only the same unit of a share."""
+        graph, reached = self.tracer.graph, {gradient}
+        for node in [*graph.ancestors(*shares), None]:
+            for columns in shares if node is None else node.operands:
+                if (used := next((each for each in graph.nodes_in(columns) if each in reached), None)) is not None:
+                    if columns != used.columns or not isinstance(node, (Pointwise, type(None))):
+                        raise Refusal(f"the backward of {name} is not pointwise", where)
+                    reached.add(node)  # type: ignore[arg-type]

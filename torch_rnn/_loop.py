@@ -1,0 +1,122 @@
+"""The plain loop, which defines what a scan gives, and the layouts of a scan's arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from torch_rnn._calls import Lengths, lengths_tensor
+
+# From the tensors of one step's input and of the state, to those of the output and of the next state.
+Advance = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+
+
+def _along_rows(flags: Tensor, like: Tensor) -> Tensor:
+    return flags.view(*flags.shape, *[1] * (like.dim() - flags.dim()))
+
+
+class Positions:
+    """Which steps and rows a call has, and which it computes. Its sequences are [T, B, ...], or [N, ...] if packed."""
+
+    def __init__(
+        self,
+        first: Tensor,
+        packed: PackedSequence | None,
+        batch_first: bool,
+        reverse: bool,
+        lengths: Lengths,
+        mask: Any,
+        reset: Any,
+    ) -> None:
+        self.packed, self.reverse, self.device = packed, reverse, first.device
+        self.shape = first.shape[: 1 if packed else 2]
+        self.steps, self.rows = (len(packed.batch_sizes), int(packed.batch_sizes[0])) if packed else self.shape
+        self.lengths = None if lengths is None else self._checked_lengths(lengths_tensor(lengths))  # type: ignore[arg-type]
+        self.mask, self.reset = (
+            None if flags is None else self._checked_flags(name, flags, batch_first)
+            for name, flags in (("mask", mask), ("reset", reset))
+        )
+
+    def _checked_lengths(self, lengths: Tensor) -> Tensor:
+        if self.packed:
+            raise ValueError("Scan: lengths must be None for packed input, which has its own")
+        if lengths.shape != (self.rows,) or (
+            self.rows > 0 and (lengths.is_floating_point() or lengths.dtype == torch.bool)
+        ):
+            raise ValueError(
+                f"Scan: lengths must be integers of shape [{self.rows}] (batch), got {lengths.dtype} of shape {list(lengths.shape)}"
+            )
+        return torch.ops.torch_rnn._checked_lengths(lengths.long(), self.steps, "Scan", "lengths")  # type: ignore[no-any-return]
+
+    def _checked_flags(self, name: str, flags: Any, batch_first: bool) -> Tensor:
+        shape = [self.rows, self.steps] if batch_first else [self.steps, self.rows]
+        if not isinstance(flags, Tensor) or list(flags.shape) != shape:
+            got = list(flags.shape) if isinstance(flags, Tensor) else type(flags).__name__
+            raise ValueError(
+                f"Scan: {name} must be a tensor of shape {shape} ({'batch, steps' if batch_first else 'steps, batch'}), got {got}"
+            )
+        return self.pack((flags.t() if batch_first else flags).bool())
+
+    def places(self) -> Tensor:
+        """Of each packed token: step × B + row."""
+        assert self.packed
+        return torch.ops.torch_rnn._packed_places(
+            self.packed.batch_sizes, self.packed.sorted_indices, self.shape[0], self.rows, "Scan"
+        ).to(self.device)  # type: ignore[no-any-return]
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1)[self.places()] if self.packed else padded
+
+    def pad(self, sequence: Tensor) -> Tensor:
+        if not self.packed:
+            return sequence
+        padded = sequence.new_zeros(self.steps * self.rows, *sequence.shape[1:])
+        return padded.index_copy(0, self.places(), sequence).unflatten(0, (self.steps, self.rows))
+
+    def active(self) -> Tensor | None:
+        """Over the positions, unless all are."""
+        if self.lengths is None:
+            return self.mask
+        within = torch.arange(self.steps, device=self.device)[:, None] < self.lengths.to(self.device)
+        return within if self.mask is None else within & self.mask
+
+
+def run_loop(
+    advance: Advance, inputs: Sequence[Tensor], states: list[Tensor], positions: Positions
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the sequences of the outputs, and the final states. It needs at least one step."""
+    active, reset = positions.active(), None if positions.reset is None else positions.pad(positions.reset)
+    if positions.packed:
+        active = positions.pad(
+            torch.ones(positions.shape, dtype=torch.bool, device=positions.device) if active is None else active
+        )
+    inputs = [positions.pad(each) for each in inputs]
+    if active is not None:
+        reset = None if reset is None else reset & active
+        inputs = [_stand_ins(each, active) for each in inputs]
+    steps = list(zip(*(each.unbind() for each in inputs), strict=True))
+    outputs: list[Any] = [None] * positions.steps
+    for time in reversed(range(positions.steps)) if positions.reverse else range(positions.steps):
+        if reset is not None and (boundary := time + positions.reverse) < positions.steps:
+            states = [each.masked_fill(_along_rows(reset[boundary], each), 0) for each in states]
+        if active is None:
+            outputs[time], states = advance(list(steps[time]), states)
+            continue
+        # A skipped row's gradients are zeros, or NaN where the cell has no slope at its state. Neither may go on.
+        is_active = active[time]
+        given = [torch.where(_along_rows(is_active, each), each, each.detach()) for each in states]
+        found, new = advance(list(steps[time]), given)
+        outputs[time] = [each.masked_fill(~_along_rows(is_active, each), 0) for each in found]
+        states = [torch.where(_along_rows(is_active, old), each, old) for each, old in zip(new, states, strict=True)]
+    return [positions.pack(torch.stack(each)) for each in zip(*outputs, strict=True)], states
+
+
+def _stand_ins(sequence: Tensor, active: Tensor) -> Tensor:
+    """Skipped steps get a real one's values, since the cell may have no slope at zeros, and 0 × NaN would reach the weights."""
+    flat = sequence.detach().flatten(0, 1)
+    if len(flat) == 0:
+        return sequence
+    real = flat.index_select(0, active.flatten().byte().argmax()[None])[0]
+    return torch.where(_along_rows(active, sequence), sequence, torch.where(active.any(), real, torch.ones_like(real)))

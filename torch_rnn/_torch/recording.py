@@ -1,0 +1,104 @@
+"""What it takes to watch a cell's operators go by, and to take its arguments apart."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rnn._torch import find, require
+
+_FEATURE = "Scan"
+_MODE = find("torch.utils._python_dispatch", "TorchDispatchMode")
+_TREES = find("torch.utils", "_pytree")
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested tuples, lists and dicts, and the structure."""
+    return require(_TREES, "tree_flatten", _FEATURE)(tree)  # type: ignore[no-any-return]
+
+
+def unflatten(leaves: list[Any], structure: Any) -> Any:
+    return require(_TREES, "tree_unflatten", _FEATURE)(leaves, structure)
+
+
+def can_record() -> bool:
+    return _MODE is not None and hasattr(torch._C, "_is_fwd_grad_enabled")
+
+
+def operator_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """A context in which handle(operator, arguments, keywords) runs in place of each of ATen's operators."""
+
+    class Mode(_MODE):  # type: ignore[misc]
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # or the first operator would import Dynamo
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handle(operator, args, kwargs or {})
+
+    return Mode()
+
+
+def name_of(operator: Any) -> str:
+    """Such as "add_" for aten::add_.Tensor. Another library's keeps its namespace."""
+    return str(operator._schema.name).removeprefix("aten::")
+
+
+def bind(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Every argument by its name, in the schema's order."""
+    given = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)) | keywords
+    return {each.name: given.get(each.name, each.default_value) for each in operator._schema.arguments}
+
+
+def written_by(operator: Any) -> list[str]:
+    """The names of the arguments that it changes."""
+    return [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def without_mutation(operator: Any) -> Any:
+    """The twin that returns what an operator would write to its first argument or to `out`, or None."""
+    names = [each.name for each in operator._schema.arguments if not each.is_out]
+    types = [str(each.type) for each in operator._schema.arguments if not each.is_out]
+    name = name_of(operator)
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(torch.ops.aten, name, None)
+    for overload in packet.overloads() if packet is not None else ():
+        twin = getattr(packet, overload)
+        if [(each.name, str(each.type)) for each in twin._schema.arguments] == list(zip(names, types, strict=True)):
+            return twin
+    return None
+
+
+def storage_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_in_custom_forward() -> bool:
+    """Only `torch.autograd.Function` turns forward-mode AD off, other than inference mode."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def function_of(grad_fn: Any) -> Any:
+    """The `torch.autograd.Function` that made a node, or None."""
+    return getattr(grad_fn, "_forward_cls", None)
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode AD is at work."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """As a gradient is under `is_grads_batched`."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def global_hooks() -> list[dict[Any, Any]]:
+    """The tables of the hooks that all modules share."""
+    tables = vars(torch.nn.modules.module)
+    return [table for name, table in tables.items() if name.startswith("_global_") and isinstance(table, dict)]
