@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import busy, cliffs, layers, loops, options, peers, permute, stress, sweep, timing
+from benchmarks import busy, cliffs, layers, loops, options, peers, permute, scans, stress, sweep, timing
 
 # Each prints what stands between its two marks in the page.
 SECTIONS: dict[str, Callable[[int], None]] = {
@@ -25,6 +25,9 @@ SECTIONS: dict[str, Callable[[int], None]] = {
     "options": options.print_options,
     "zoneout": options.print_zoneout,
     "loops": loops.print_loops,
+    "scans": scans.print_scans,
+    "compiled-scans": scans.print_compiled_scans,
+    "jax-scans": scans.print_jax_scans,
     "growth": stress.print_growth,
     "crowding": stress.print_crowding,
     "vanishing": stress.print_vanishing,

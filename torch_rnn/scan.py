@@ -1,6 +1,8 @@
 """Runs any cell that is written in Python over a sequence."""
 
 import contextlib
+import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable
@@ -15,6 +17,7 @@ from torch_rnn._calls import Lengths, is_jit_tracing
 from torch_rnn._cell_calls import Arguments, CellCall
 from torch_rnn._compiler.compiling import Compiled, compile_cell
 from torch_rnn._compiler.graph import Refusal
+from torch_rnn._compiler.guards import Guards, is_users
 from torch_rnn._loop import Positions, run_loop
 from torch_rnn._torch import recording
 
@@ -102,6 +105,7 @@ class Scan(nn.Module):
             self._warn_once(compiled)
             call = CellCall(self.cell, arguments)
             outputs, states = _run_cell_in_loop(call, arguments, positions)
+            self._accept_own_changes(compiled, arguments)
         if (packed := arguments.packed) is not None:
             outputs = [PackedSequence(each, *packed[1:]) for each in outputs]  # type: ignore[misc]
         elif self.batch_first:
@@ -133,6 +137,12 @@ class Scan(nn.Module):
             return Refusal("the cell changed while it was traced"), []
         return compiled.refusal or compiled, slots or []
 
+    def _accept_own_changes(self, refusal: Refusal, arguments: Arguments) -> None:
+        """A cell that changes itself in every call would be traced for each. One that fills a cache is refused only once."""
+        traces = _MEMORIES[self].traces if self in _MEMORIES else []
+        if len(traces) > 1 and traces[0][1].refusal is refusal and str(traces[1][1].refusal) == str(refusal):
+            traces[0][1].check = Guards(self.cell, arguments.constants).frozen()
+
     def _warn_once(self, refusal: Refusal) -> None:
         if self.backend == "loop" or refusal.reason == _TRANSFORMED or torch.compiler.is_compiling():
             return
@@ -141,8 +151,13 @@ class Scan(nn.Module):
             given.add(str(refusal))
             warnings.warn(
                 f"Scan: the cell runs as a plain Python loop, because {refusal}. backend='loop' asks for that without a warning",
-                stacklevel=6,
+                stacklevel=_frames_to_user(),
             )
+
+
+def _frames_to_user() -> int:
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    return next((count for count, (frame, _) in frames if is_users(frame.f_globals)), 1)
 
 
 def _obstacle_in(arguments: Arguments) -> str | None:

@@ -160,20 +160,18 @@ class Evaluation:
 
     def _custom(self, node: Custom, operands: list[Tensor]) -> Tensor:
         """Its backward is made of torch's operators too, so that it can be differentiated."""
-        graph, inner = self.selections.graph, {node.gradient}
-        behind = graph.ancestors(*node.shares)
-        inner.update(each for each in behind if inner.intersection(graph.used_by(each)))
-        needed = [
-            each
-            for each in graph.nodes_in(*node.shares, *(operand for each in inner for operand in each.operands))
-            if each not in inner
-        ]
-        known = {each: self.node(each) for each in needed if not isinstance(each, Weight)}
+        graph, value = self.selections.graph, self.selections.graph.node_of(node.operands[0][0])
+        inner: set[Node] = {node.gradient}
+        if node.operands[0] == value.columns:  # a saved result has the custom derivative too
+            inner.add(value)
+        given = set(inner)
+        inner.update(each for each in graph.ancestors(*node.shares) if inner.intersection(graph.used_by(each)))
+        needed = graph.nodes_in(*node.shares, *(operand for each in inner - given for operand in each.operands))
+        known = {each: self.node(each) for each in needed if each not in inner and not isinstance(each, Weight)}
 
-        def shares_for(gradient: Tensor) -> list[Tensor]:
-            backward = Evaluation(
-                self.selections, self.weights, known | {node.gradient: gradient}, self.spread, self.rows, self.batch
-            )
+        def shares_for(gradient: Tensor, result: Tensor) -> list[Tensor]:
+            values = known | {each: gradient if each is node.gradient else result for each in given}
+            backward = Evaluation(self.selections, self.weights, values, self.spread, self.rows, self.batch)
             return [backward.columns(each, node.level) for each in node.shares]
 
         return _WithGradient.apply(shares_for, *operands)  # type: ignore[no-any-return]
@@ -183,8 +181,9 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, shares_for: Any, value: Tensor, *_: Tensor) -> Tensor:
         context.shares_for = shares_for
-        return value.clone()
+        context.save_for_backward(result := value.clone())
+        return result
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return None, None, *context.shares_for(gradient)
+        return None, None, *context.shares_for(gradient, *context.saved_tensors)

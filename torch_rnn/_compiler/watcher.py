@@ -97,7 +97,7 @@ class Watcher:
             for index, tensor in enumerate(given):
                 zeros = shadows.with_rows(shadows.constant(0, tensor.dtype), tensor.shape)
                 tracer.give_shadow(tensor, rows.shadow(gradient) if index == number else zeros)
-        with torch.no_grad():
+        with torch.enable_grad():  # as for a second derivative
             shares = context.apply(*given)
         with tracer.paused():
             inputs, columns = [], []
@@ -109,7 +109,7 @@ class Watcher:
                 inputs.append(
                     rows.columns(tracer.rules.spread(tracer.meaning(argument, True)).ids.expand(output.shape))
                 )
-                columns.append(rows.columns(tracer.rules.spread(tracer.meaning(share, False)).ids))
+                columns.append(rows.columns(tracer.rules.spread(tracer.meaning(share, True)).ids))
             self._check_pointwise(name, gradient, columns, where)
             shadows.where = where
             node = Custom(

@@ -18,7 +18,7 @@ consteval bool is_hot(Op op) {
   return is_arithmetic || op == Op::kSigmoid || op == Op::kTanh || op == Op::kExp;
 }
 
-// The last line is repeated up to a multiple of `kTogether`.
+// The last line is repeated up to a multiple of `kTogether`, its temporaries too, since not every operation repeats it.
 template <class T>
 struct Block {
   T* bases[kBases][kRoutineLines];
@@ -115,6 +115,7 @@ void interpret(const RoutineJob<T>& job, Range rows, Range units) {
       block.bases[static_cast<int>(Area::kChunk)][line] = areas.chunk[row] + unit;
       block.bases[static_cast<int>(Area::kRecord)][line] =
           areas.records != nullptr ? areas.records[row] + unit : nullptr;
+      if (line >= left) block.bases[kTemporaryBase][line] = block.bases[kTemporaryBase][left - 1];
       if (line + 1 >= left) continue;
       unit += kLine<T>;
       if (unit == units.end) {

@@ -1,0 +1,148 @@
+"""`Scan` beside the other ways to run a cell that is written in Python."""
+
+import importlib
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_rnn
+from benchmarks import cells, timing
+from benchmarks.timing import Job
+from benchmarks.workloads import Workload
+
+WORKLOADS = [
+    Workload("small", 96, 32, 8, 64),
+    Workload("policy", 128, 8, 256, 128),
+    Workload("one row", 200, 1, 64, 256),
+    Workload("large", 64, 64, 256, 256),
+]
+Run = Callable[[Tensor, cells.States], Tensor]
+
+
+def loop(step: Any, x: Tensor, states: cells.States) -> Tensor:
+    outputs = []
+    for each in x:
+        y, states = step(each, states)
+        outputs.append(y)
+    return torch.stack(outputs)
+
+
+def torch_scan(cell: cells.Cell, x: Tensor, states: cells.States) -> Tensor:
+    """torch's private prototype. Its results may not alias each other."""
+    from torch._higher_order_ops.scan import scan
+
+    def step(states: cells.States, x: Tensor) -> tuple[cells.States, Tensor]:
+        y, states = cell(x, states)
+        return states, y.clone()
+
+    outputs: Tensor = scan(step, states, x)[1]
+    return outputs
+
+
+class Problem:
+    def __init__(self, kind: Any, workload: Workload) -> None:
+        torch.manual_seed(0)
+        self.cell: cells.Cell = kind(workload.inputs, workload.hidden)
+        self.x, self.states = workload.input(), self.cell.first_states(workload.batch)
+        layer = torch_rnn.Scan(self.cell, backend="cpu")
+        self.ours: Run = lambda x, states: layer(x, states)[0]
+        self.expected = self.ours(self.x, self.states).detach()
+        self.direction = torch.randn_like(self.expected) / self.expected.numel() ** 0.5
+
+    def check(self, outputs: Tensor) -> None:
+        """Only the first steps, since rounding can flip a spike or a choice."""
+        torch.testing.assert_close(outputs[:2], self.expected[:2], rtol=1e-3, atol=1e-3)
+
+    def jobs(self, run: Run) -> tuple[Job, Job]:
+        """Inference, and training."""
+        infer = torch.no_grad()(partial(run, self.x, self.states))
+        self.check(infer())
+        sources = [self.x, *self.cell.parameters()]
+        return infer, lambda: torch.autograd.grad(run(self.x, self.states), sources, self.direction)
+
+    def ratios(self, jobs: tuple[Job, Job], rounds: int, pause: float = 0) -> list[float]:
+        pairs = zip(self.jobs(self.ours), jobs, strict=True)
+        return [timing.compare(ours, other, rounds, pause).speedup for ours, other in pairs]
+
+
+def _pair(ratios: list[float]) -> str:
+    return " / ".join(f"{each:.1f}×" for each in ratios)
+
+
+def print_scans(rounds: int) -> None:
+    timing.print_header("Inference / training", *(f"{each.name}: {each}" for each in WORKLOADS))
+    table = []
+    for kind in cells.CELLS:
+        problems = [Problem(kind, each) for each in WORKLOADS]
+        table.append([each.ratios(each.jobs(partial(loop, each.cell)), rounds) for each in problems])
+        timing.print_row([kind.__name__, *map(_pair, table[-1])])
+    means = [
+        [statistics.geometric_mean(each) for each in zip(*column, strict=True)] for column in zip(*table, strict=True)
+    ]
+    timing.print_row(["geometric mean", *(f"**{_pair(each)}**" for each in means)])
+    timing.print_hardware()
+
+
+def print_compiled_scans(rounds: int, kinds: list[Any] = cells.CELLS) -> None:
+    timing.print_header("Inference / training", "The loop with a compiled step", "torch's `scan`, compiled")
+    for kind in kinds:
+        problem, row = Problem(kind, WORKLOADS[1]), [kind.__name__]
+        step, whole = torch.compile(problem.cell, fullgraph=True), torch.compile(torch_scan, fullgraph=True)
+        for run in (partial(loop, step), partial(whole, problem.cell)):
+            torch.compiler.reset()
+            try:
+                row.append(_pair(problem.ratios(problem.jobs(run), rounds)))
+            except RuntimeError as error:
+                print(f"{kind.__name__}: {error}", file=sys.stderr)
+                row.append("does not compile")
+        timing.print_row(row)
+    timing.print_hardware()
+
+
+def _jax_jobs(problem: Problem) -> tuple[Job, Job]:
+    """`lax.scan` under `jit`. The input's product is hoisted by hand, as its users do."""
+    jax: Any = importlib.import_module("jax")
+    sigmoid, tanh, split = jax.nn.sigmoid, jax.numpy.tanh, jax.numpy.split
+    inputs, kind = problem.x.shape[-1], type(problem.cell)
+
+    def hoisted(w: Any, x: Any) -> Any:
+        names = ["gates", "content"] if kind is cells.OriginalGru else ["x"]
+        return [x @ w[f"at.{name}.weight"][:, :inputs].T + w[f"at.{name}.bias"] for name in names]
+
+    def step(w: Any, states: Any, x: Any) -> Any:
+        h = states[0]
+        if kind is cells.Lstm:
+            write, keep, content, show = split(x[0] + h @ w["at.h.weight"].T + w["at.h.bias"], 4, -1)
+            memory = sigmoid(keep) * states[1] + sigmoid(write) * tanh(content)
+            h = sigmoid(show) * tanh(memory)
+            return [h, memory], h
+        if kind is cells.OriginalGru:
+            reset, keep = split(sigmoid(x[0] + h @ w["at.gates.weight"][:, inputs:].T), 2, -1)
+            h = keep * h + (1 - keep) * tanh(x[1] + (reset * h) @ w["at.content.weight"][:, inputs:].T)
+        else:
+            share, content = split(x[0], 2, -1)
+            h = h + sigmoid(share) * (content - h)
+        return [h], h
+
+    def moved(tensor: Tensor) -> Any:
+        return jax.numpy.asarray(tensor.detach().numpy())
+
+    weights = {name: moved(each) for name, each in problem.cell.named_parameters()}
+    x, states, direction = moved(problem.x), list(map(moved, problem.states)), moved(problem.direction)
+    run = jax.jit(lambda w, x: jax.lax.scan(partial(step, w), states, hoisted(w, x))[1])
+    learn = jax.jit(lambda w, x, direction: jax.vjp(run, w, x)[1](direction))
+    problem.check(torch.from_dlpack(run(weights, x)))
+    return lambda: run(weights, x).block_until_ready(), lambda: jax.block_until_ready(learn(weights, x, direction))
+
+
+def print_jax_scans(rounds: int) -> None:
+    timing.print_header("Inference / training", *(each.name for each in WORKLOADS))
+    for kind in (cells.Lstm, cells.OriginalGru, cells.MinGru):
+        problems = [Problem(kind, each) for each in WORKLOADS]
+        timing.print_row([kind.__name__, *(_pair(each.ratios(_jax_jobs(each), rounds, 0.05)) for each in problems)])
+    timing.print_hardware()

@@ -1,0 +1,459 @@
+"""What a Scan promises besides its numbers: its interface, that it is never stale or wrong, and derivatives of any order."""
+
+import copy
+import pickle
+import random
+import threading
+import types
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Recorder, assert_close, assert_identical, flat, values, with_gradients
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
+
+import torch_rnn
+from torch_rnn import Scan
+
+GAIN = 1.0
+
+
+class Leaky(nn.Module):
+    floor = -5.0
+
+    def __init__(self, units=4):
+        super().__init__()
+        self.mix, self.drop = nn.Linear(3 + units, units, dtype=torch.float64), nn.Dropout(0)
+        self.rate, self.settings, self.calls = 0.5, types.SimpleNamespace(shifts=[0.1]), None
+
+    def forward(self, x, h):
+        h = self.rate * h + GAIN * self.drop(self.mix(torch.cat([x, h], 1))).tanh().clamp_min(self.floor)
+        return h + self.settings.shifts[0] if self.training else h, h
+
+
+def loop(cell, x, h, *context):
+    outputs = []
+    for each in x:
+        y, h = cell(each, h, *context)
+        outputs.append(y)
+    return torch.stack(outputs), h
+
+
+def assert_as_loop(layer, x=None, h=None, *context):
+    x, h = values(5, 2, 3) if x is None else x, values(2, 4) if h is None else h
+    sources = [each for each in [x, h, *layer.parameters(), *context] if getattr(each, "requires_grad", False)]
+    assert_close(
+        with_gradients(layer(x, h, *context), sources), with_gradients(loop(layer.cell, x, h, *context), sources)
+    )
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list that grows with each compilation."""
+    found, compile_cell = [], torch_rnn.scan.compile_cell
+    monkeypatch.setattr(torch_rnn.scan, "compile_cell", lambda *each: found.append(1) or compile_cell(*each))
+    return found
+
+
+def test_the_number_of_operators_does_not_grow_with_the_steps():
+    layer, counts = Scan(Leaky()), []
+    for steps in (2, 300):
+        x, h = values(steps, 2, 3), values(2, 4)
+        with Recorder() as recorder:
+            layer(x, h)[0].sum().backward()
+        layer.zero_grad()
+        counts.append(recorder.names)
+    assert counts[0] == counts[1]
+    assert "torch_rnn::_scan_step_backward" in counts[0]
+
+
+def test_another_length_or_batch_or_other_weights_do_not_trace_again(traces):
+    layer = Scan(Leaky(), backend="cpu")
+    for steps, rows in [(5, 4), (1, 1), (3, 7), (2, 3)]:
+        assert_as_loop(layer, values(steps, rows, 3), values(rows, 4))
+        layer.cell.mix.weight = nn.Parameter(torch.randn_like(layer.cell.mix.weight))
+        layer.cell.mix.bias.data.add_(1)
+    assert len(traces) == 1
+
+
+class Halved(nn.Module):
+    def forward(self, weight):
+        return weight / 2
+
+
+CHANGES = {
+    "an attribute": lambda cell, _: setattr(cell, "rate", 0.25),
+    "a list in an object": lambda cell, _: cell.settings.shifts.insert(0, 3.0),
+    "a class attribute": lambda _, patch: patch.setattr(Leaky, "floor", 0.1),
+    "a global": lambda _, patch: patch.setitem(globals(), "GAIN", 2.0),
+    "a method": lambda _, patch: patch.setattr(Leaky, "forward", lambda self, x, h: (h * 2, h.sin())),
+    "eval": lambda cell, _: cell.eval(),
+    "a submodule": lambda cell, _: setattr(cell, "drop", nn.Softsign()),
+    "no bias": lambda cell, _: setattr(cell.mix, "bias", None),
+    "a frozen weight": lambda cell, _: cell.mix.weight.requires_grad_(False),
+    "a hook": lambda cell, _: cell.mix.register_forward_hook(lambda _, __, y: -y),
+    "a parametrization": lambda cell, _: parametrize.register_parametrization(cell.mix, "weight", Halved()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_takes_effect_at_the_next_call(change, monkeypatch):
+    layer = Scan(Leaky(), backend="cpu")
+    assert_as_loop(layer)
+    CHANGES[change](layer.cell, monkeypatch)
+    assert_as_loop(layer)
+
+
+def test_a_weight_that_is_thawed_gets_its_gradient_and_a_closure_is_followed():
+    weight, rate = values(4, 4).requires_grad_(False), 0.5
+    layer, x, h = (
+        Scan(lambda x, h: (h @ weight * rate + x.sum(1, keepdim=True)).tanh(), backend="cpu"),
+        values(3, 2, 3),
+        values(2, 4),
+    )
+    layer(x, h)
+    weight.requires_grad_()
+    rate = 2.0
+    expected = loop(lambda x, h: (layer.cell(x, h),) * 2, x, h)
+    assert_close(with_gradients(layer(x, h), [weight]), with_gradients(expected, [weight]))
+
+
+def test_a_buffer_of_indices_is_checked_by_its_values():
+    order = torch.tensor([1, 2, 3, 0])
+    layer = Scan(lambda x, h: (h, h[:, order] * x[:, :1]), backend="cpu")
+    assert_as_loop(layer)
+    order.copy_(torch.tensor([0, 0, 2, 1]))
+    assert_as_loop(layer)
+
+
+def test_a_global_hook_takes_effect():
+    layer = Scan(Leaky(), backend="cpu")
+    assert_as_loop(layer)
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, _, y: y * 3 if type(module) is nn.Linear else None
+    ):
+        assert_as_loop(layer)
+
+
+def test_context_takes_gradients_and_its_python_values_are_followed():
+    def cell(x, h, goal, options):
+        h = (h * options["rate"] + goal.exp() * x[:, :1] + (goal @ goal.new_ones(4, 4))).tanh()
+        return h * goal, h
+
+    layer = Scan(cell, backend="cpu")
+    for rate in (0.5, 0.7):
+        assert_as_loop(layer, None, None, values(2, 4), {"rate": rate})
+
+
+class Counting(Leaky):
+    def forward(self, x, h):
+        self.calls = (self.calls or 0) + 1
+        return super().forward(x * self.calls, h)
+
+
+class Running(Leaky):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x, h):
+        self.seen += 1
+        return super().forward(x + self.seen, h)
+
+
+class Logging(Leaky):
+    def forward(self, x, h):
+        self.settings.shifts.append(1.0)
+        return super().forward(x * len(self.settings.shifts), h)
+
+
+class Wrapping(Leaky):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, h):
+        return super().forward(x, self.function(h))
+
+
+UNFUSED = {
+    "changes 'calls'": Counting,
+    "add_ changes a parameter, a buffer": Running,
+    "changes a list": Logging,
+    "sum mixes the rows": lambda: Wrapping(lambda h: h - h.mean(0)),
+    "mixes the rows of the batch": lambda: Wrapping(lambda h: h / h.norm()),
+    "rows": lambda: Wrapping(lambda h: h + h.roll(1, 0)),
+    "batch norm in training": lambda: Wrapping(nn.BatchNorm1d(4, track_running_stats=False, dtype=torch.float64)),
+    "reads a tensor's values": lambda: Wrapping(lambda h: h if h[0, 0] else -h),
+    "item reads": lambda: Wrapping(lambda h: h * h[0, 0].item()),
+    "depends on sort": lambda: Wrapping(lambda h: h.sort(1).values),
+    "size of the batch": lambda: Wrapping(lambda h: h / len(h)),
+    "calls random": lambda: Wrapping(lambda h: h * random.random()),
+    "register_hook": lambda: Wrapping(lambda h: (h := h * 1).register_hook(lambda g: g * 2) and h),
+    "must come as context": lambda: Wrapping(torch.ones(2, 4).mul),
+}
+
+
+@pytest.mark.parametrize("reason", UNFUSED)
+def test_what_cannot_be_fused_runs_as_the_loop_with_one_warning_that_names_the_place(reason):
+    cell, x, h = UNFUSED[reason](), values(5, 2, 3), values(2, 4)
+    twin, layer = copy.deepcopy(cell), Scan(cell)
+    explanation = torch_rnn.explain(layer, x, h)
+    assert explanation.backend == "loop"
+    assert reason in explanation.reason
+    assert "test_scan.py:" in explanation.reason
+    with pytest.raises(RuntimeError, match=reason):
+        Scan(cell, backend="cpu")(x, h)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            random.seed(0)
+            actual = with_gradients(layer(x, h), [x, h])
+            random.seed(0)
+            assert_close(actual, with_gradients(loop(twin, x, h), [x, h]))
+    assert [reason in str(each.message) for each in caught] == [True]
+    assert caught[0].filename == __file__
+    assert (cell.calls, cell.settings) == (twin.calls, twin.settings)
+    assert_identical(list(cell.buffers()), list(twin.buffers()))
+
+
+def test_a_cell_that_keeps_changing_itself_is_not_traced_for_every_call(traces):
+    layer = Scan(Counting())
+    with pytest.warns(UserWarning, match="calls"):
+        layer(values(2, 2, 3), values(2, 4))
+    for _ in range(5):
+        layer(values(2, 2, 3), values(2, 4))
+    assert len(traces) <= 3
+
+
+def test_a_trace_prints_nothing_and_leaves_the_generator_alone(capsys):
+    before = torch.get_rng_state()
+    x, h = torch.zeros(3, 2, 4), torch.zeros(2, 4)
+    assert torch_rnn.explain(Scan(lambda x, h: F.dropout(h) + torch.randn_like(x)), x, h).backend == "cpu"
+    assert torch.equal(torch.get_rng_state(), before)
+    with pytest.warns(UserWarning, match="calls print"):
+        Scan(lambda x, h: print("step") or h + x)(x, h)
+    assert capsys.readouterr().out == "step\n" * 3
+
+
+def test_an_error_in_the_cell_is_the_loops_error():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"), pytest.warns(UserWarning, match="loop"):
+        Scan(Leaky())(values(5, 2, 9), values(2, 4))
+
+
+def test_noise_is_fresh_for_each_step_follows_the_seed_and_is_the_same_in_backward():
+    layer, x = Scan(lambda x, h: (F.dropout(x + 0 * h, 0.25), h * 1), backend="cpu"), values(50, 8, 20)
+    runs = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        runs.append(layer(x, values(8, 20))[0])
+    assert torch.equal(runs[0], runs[1])
+    assert not torch.equal(runs[0], runs[2])
+    kept = runs[0] != 0
+    assert kept.double().mean().item() == pytest.approx(0.75, abs=0.02)
+    assert not torch.equal(kept[0], kept[1])
+    for create_graph in (False, True):
+        assert_close(
+            torch.autograd.grad(runs[0].sum(), x, create_graph=create_graph, retain_graph=True), kept.double() / 0.75
+        )
+
+
+class Steep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.tanh())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (2 - ctx.saved_tensors[0] ** 2)
+
+
+class Sharp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sign()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0].cos()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.sin, Sharp.apply, Steep.apply, nn.LayerNorm(4, dtype=torch.float64)],
+    ids=["sin", "saved input", "saved result", "norm"],
+)
+def test_second_derivatives_equal_the_loops(function):
+    layer, x, h = Scan(Wrapping(function), backend="cpu"), values(4, 2, 3), values(2, 4)
+    sources, found = [x, h, *layer.parameters()], []
+    for y, _ in (layer(x, h), loop(layer.cell, x, h)):
+        first = torch.autograd.grad(y.square().sum(), sources, create_graph=True)
+        found.append(with_gradients(first, sources))
+    assert_close(*found)
+
+
+def test_second_derivatives_hold_under_masks_and_resets():
+    layer, mask, reset = Scan(Leaky(), reverse=True, backend="cpu"), torch.rand(3, 2) < 0.7, torch.rand(3, 2) < 0.3
+    assert torch.autograd.gradgradcheck(
+        lambda x, h: layer(x, h, mask=mask, reset=reset), (values(3, 2, 3), values(2, 4))
+    )
+
+
+@pytest.mark.filterwarnings("error:Scan")
+def test_forward_mode_batched_gradients_and_torch_func_work():
+    layer, x, h = Scan(Leaky()), values(3, 2, 3), values(2, 4)
+    assert torch.autograd.gradcheck(layer, (x, h), check_forward_ad=True, check_batched_grad=True)
+    for transform in (torch.func.jacrev, torch.func.jacfwd):
+        assert_close(transform(lambda x: layer(x, h)[0])(x), transform(lambda x: loop(layer.cell, x, h)[0])(x))
+    many = values(4, 3, 2, 3)
+    assert_close(torch.func.vmap(lambda x: layer(x, h)[0])(many), torch.stack([layer(each, h)[0] for each in many]))
+
+
+def test_functional_call_uses_the_weights_that_it_is_given(traces):
+    layer, x, h = Scan(Leaky(), backend="cpu"), values(3, 2, 3), values(2, 4)
+    for scale in (2, 3):
+        weights = {name: each * scale for name, each in layer.named_parameters()}
+        twin = copy.deepcopy(layer)
+        twin.load_state_dict(weights)
+        assert_close(torch.func.functional_call(layer, weights, (x, h)), loop(twin.cell, x, h))
+    assert len(traces) == 1
+
+
+def test_autocast_gives_the_loops_dtypes_and_nearly_its_values():
+    class Plain(nn.Linear):
+        def forward(self, x, h):
+            h = super().forward(torch.cat([x, h], 1)).tanh()
+            return h, h
+
+    for cell in (Leaky().float(), Plain(7, 4)):
+        x, h = values(5, 2, 3, dtype=torch.float32), torch.zeros(2, 4)
+        with torch.autocast("cpu"):
+            actual, expected = Scan(cell, backend="cpu")(x, h), loop(cell, x, h)
+        assert [each.dtype for each in actual] == [each.dtype for each in expected]
+        sources = [x, *cell.parameters()]
+        assert_close(with_gradients(actual, sources), with_gradients(expected, sources), 0.03)
+
+
+def test_threads_may_share_a_layer():
+    layer, problems, found = (
+        Scan(Leaky(), backend="cpu"),
+        [(values(6, rows, 3), values(rows, 4)) for rows in range(1, 5)],
+        {},
+    )
+
+    def work(index):
+        for _ in range(5):
+            found[index] = with_gradients(layer(*problems[index]), [*problems[index], *layer.parameters()])
+
+    threads = [threading.Thread(target=work, args=[index]) for index in range(4)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, threads))
+    for index, problem in enumerate(problems):
+        assert_close(found[index], with_gradients(loop(layer.cell, *problem), [*problem, *layer.parameters()]))
+
+
+def test_it_works_in_inference_mode_under_checkpoints_and_after_copies():
+    layer, x, h = Scan(Leaky(), backend="cpu"), values(5, 2, 3), values(2, 4)
+    expected = with_gradients(loop(layer.cell, x, h), [x, h])
+    with torch.inference_mode():
+        assert_close(layer(x.clone(), h.clone()), expected[:2])
+    assert_close(with_gradients(checkpoint(layer, x, h, use_reentrant=False), [x, h]), expected)
+    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert_close(with_gradients(twin(x, h), [x, h]), expected)
+    assert_close(layer.float()(x.float(), h.float()), expected[:2], 1e-5)
+
+
+def test_a_compiled_model_may_hold_it():
+    layer, x, h = Scan(Leaky(), backend="cpu"), values(5, 2, 3), values(2, 4)
+    assert_close(torch.compile(lambda x, h: layer(x * 2, h), backend="eager")(x, h), loop(layer.cell, x * 2, h))
+
+
+def test_results_may_be_changed_in_place():
+    layer, x, h = Scan(lambda x, h: ((h := (h + x).tanh(), h), h), backend="cpu"), values(5, 2, 4), values(2, 4)
+    (first, second), last = layer(x, h)
+    expected = torch.autograd.grad((first * 2 + second).sum(), x, retain_graph=True)
+    assert_close(torch.autograd.grad((first.mul_(2) + second).sum(), x), expected)
+    last.detach_()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "loop"])
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("layout", ["lengths", "batch_first", "packed"])
+def test_lengths_masks_and_resets_mean_what_they_mean_for_the_layers(backend, reverse, layout):
+    batch_first = layout == "batch_first"
+    built_in = torch_rnn.LSTM(3, 4, reverse=reverse, batch_first=batch_first, dtype=torch.float64)
+    cell = nn.LSTMCell(3, 4, dtype=torch.float64)
+    cell.load_state_dict({name.removesuffix("_l0"): each for name, each in built_in.state_dict().items()})
+    shape, lengths, state = (5, 7) if batch_first else (7, 5), [3, 7, 1, 6, 4], (values(5, 4), values(5, 4))
+    source, flags, found = values(*shape, 3), {"mask": torch.rand(shape) < 0.8, "reset": torch.rand(shape) < 0.3}, []
+    for layer, hx in ((Scan(cell, batch_first, reverse, backend), state), (built_in, [each[None] for each in state])):
+        x = source.masked_fill(~flags["mask"][..., None], torch.nan)
+        if layout == "packed":
+            y, final = layer(pack_padded_sequence(x, lengths, enforce_sorted=False), hx, **flags)
+        else:
+            y, final = layer(x, hx, lengths=lengths, **flags)
+        found.append(with_gradients([y, [each.squeeze(0) for each in final]], [source, *state, *layer.parameters()]))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "loop"])
+@pytest.mark.parametrize(("steps", "rows"), [(0, 2), (3, 0)])
+def test_no_steps_or_no_rows_give_empty_outputs(backend, steps, rows):
+    h = values(rows, 4)
+    y, last = Scan(Leaky(), backend=backend)(values(steps, rows, 3), h)
+    assert y.shape == (steps, rows, 4)
+    assert_identical(last, h)
+
+
+def test_a_missing_state_comes_from_the_cell():
+    layer, x = Scan(Leaky(), backend="cpu"), values(5, 2, 3)
+    with pytest.raises(ValueError, match="initial_state"):
+        layer(x)
+    layer.cell.initial_state = lambda x: x[:, :1].repeat(1, 4)
+    assert_close(with_gradients(layer(x), [x]), with_gradients(loop(layer.cell, x, x[0, :, :1].repeat(1, 4)), [x]))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda layer, x, h: layer(x[0, 0], h), "x must hold"),
+        (lambda layer, x, h: layer((x, x[1:]), h), "x must hold"),
+        (lambda layer, x, h: layer(x, h[:1]), "state must hold"),
+        (lambda layer, x, h: layer(x, h, torch.ones(3)), "context must begin"),
+        (lambda layer, x, h: layer(x, h, lengths=[1]), "lengths must be integers"),
+        (lambda layer, x, h: layer(x, h, lengths=[1, 6]), "lengths must lie in"),
+        (lambda layer, x, h: layer(x, h, mask=torch.ones(2, 5)), "mask must be"),
+        (lambda layer, x, h: Scan(layer.cell, backend="cudnn"), "backend must be"),
+        (lambda layer, x, h: Scan(3), "cell must be"),
+        (lambda layer, x, h: Scan(lambda x, h: (h, h, h), backend="loop")(x, h), "must return"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, message):
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=f"Scan: .*{message}"):
+        call(Scan(Leaky()), values(5, 2, 3), values(2, 4))
+
+
+def test_explain_says_what_runs_where_and_what_is_saved():
+    table, weight, decay = nn.Embedding(9, 3), torch.randn(3, 4, requires_grad=True), torch.randn(4, requires_grad=True)
+
+    def cell(token, h):
+        h = (h * decay.sigmoid() + table(token) @ weight).tanh()
+        return h.softmax(1).sort(1).values, h
+
+    x, h = torch.randint(9, (5, 2)), torch.zeros(2, 4)
+    assert str(torch_rnn.explain(Scan(cell), x, h)).splitlines()[1:] == [
+        "  Once a call, in torch: sigmoid, t",
+        "  Before the steps, in torch: embedding",
+        "  Before the steps, in the engine: product 3 → 4",
+        "  In each step: 3 pointwise operations on 4",
+        "  After the steps, in the engine: softmax of 4",
+        "  After the steps, in torch: sort",
+        "  Saved for each token: 12 numbers",
+    ]
+    assert_close(flat(Scan(cell, backend="cpu")(x, h)), loop(cell, x, h), 1e-5)
