@@ -44,7 +44,7 @@ struct FusedStepScan : torch::autograd::Function<FusedStepScan>, StepArguments {
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& result_grads) {
     static const auto op = find_operator("torch_rnn::_scan_step_backward");
     constexpr size_t kConstants = kSortedIndices - kLengths + 1;
-    const auto& others = context->saved_data["others"].toTupleRef().elements();
+    const auto others = context->saved_data["others"].toTupleRef().elements().asArrayRef();
     const int64_t inputs = others[0].toInt(), states = others[1].toInt(), count = others[2].toInt();
     if (std::ranges::none_of(result_grads, &Tensor::defined)) return Tensors(count + 1);
     TORCH_CHECK_NOT_IMPLEMENTED(!at::GradMode::is_enabled() && !is_transformed(result_grads),

@@ -49,7 +49,7 @@ class Functions : public Exact<T, kCount> {
   TORCH_RNN_INLINE static V pow(const V& x, const V& y) {
     const V size = abs(x), half = y * 0.5;
     const V plain = where(size == 1, where(abs(y) <= kInfinity, 1, y), power_of_positive(size, y));
-    const V of_integer = where(round(half) == half, plain, copysign(plain, x));
+    const V of_integer = where(round(half) == half, plain, where(y == 1, x, copysign(plain, x)));
     const V of_fraction = where(x < 0, where(size < kInfinity, kNan, plain), plain);
     return where(y == 0, 1, where(x == 1, 1, where(round(y) == y, of_integer, of_fraction)));
   }
