@@ -136,7 +136,7 @@ def _jax_jobs(problem: Problem) -> tuple[Job, Job]:
     x, states, direction = moved(problem.x), list(map(moved, problem.states)), moved(problem.direction)
     run = jax.jit(lambda w, x: jax.lax.scan(partial(step, w), states, hoisted(w, x))[1])
     learn = jax.jit(lambda w, x, direction: jax.vjp(run, w, x)[1](direction))
-    problem.check(torch.from_dlpack(run(weights, x)))
+    problem.check(torch.tensor(jax.device_get(run(weights, x))))
     return lambda: run(weights, x).block_until_ready(), lambda: jax.block_until_ready(learn(weights, x, direction))
 
 

@@ -1,11 +1,13 @@
-"""What a Scan promises besides its numbers: its interface, that it is never stale or wrong, and derivatives of any order."""
+"""What a Scan promises besides its numbers: its interface, that it is never stale or wrong, and all derivatives."""
 
 import copy
+import gc
 import pickle
 import random
 import threading
 import types
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -367,6 +369,15 @@ def test_it_works_in_inference_mode_under_checkpoints_and_after_copies():
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert_close(with_gradients(twin(x, h), [x, h]), expected)
     assert_close(layer.float()(x.float(), h.float()), expected[:2], 1e-5)
+
+
+def test_a_model_that_scans_its_own_method_is_freed():
+    model = Leaky()
+    model.scan = Scan(model.forward, backend="cpu")
+    model.scan(values(5, 2, 3), values(2, 4))
+    alive, model = weakref.ref(model), None
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_compiled_model_may_hold_it():

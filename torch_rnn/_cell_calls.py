@@ -11,19 +11,23 @@ from torch_rnn._torch.recording import flatten, unflatten
 _SCALARS = (type(None), bool, int, float, str)
 
 
+def _shapes(tensors: list[Tensor]) -> str:
+    return f"shapes {[list(each.shape) for each in tensors]}"
+
+
 class Tree:
     """All of a nested value but its tensors."""
 
     def __init__(self, value: Any, tensors: list[Tensor]) -> None:
         """Appends the tensors to a list."""
-        self.leaves: list[Any]
+        self.structure: Any
         if isinstance(value, Tensor):  # these two save the time that torch's own function takes
             leaves, self.structure = [value], Tensor
         elif type(value) is tuple and all(isinstance(each, Tensor) for each in value):
             leaves, self.structure = list(value), tuple
         else:
             leaves, self.structure = flatten(value)
-        self.leaves = [Tensor if isinstance(each, Tensor) else each for each in leaves]
+        self.leaves: list[Any] = [Tensor if isinstance(each, Tensor) else each for each in leaves]
         tensors += [each for each, mark in zip(leaves, self.leaves, strict=True) if mark is Tensor]
 
     def key(self) -> Any:
@@ -56,7 +60,7 @@ class Arguments:
         if not shapes or len(shapes[0]) < self.axes or shapes.count(shapes[0]) < len(shapes):
             axes = "batch, steps" if batch_first else "steps, batch"
             raise ValueError(
-                f"Scan: x must hold tensors that all begin with the same ({axes}), got shapes {[list(each.shape) for each in self.inputs]}"
+                f"Scan: x must hold tensors that all begin with the same ({axes}), got {_shapes(self.inputs)}"
             )
         if batch_first and not self.packed:
             self.inputs = [each.transpose(0, 1) for each in self.inputs]
@@ -64,19 +68,19 @@ class Arguments:
         self.state_tree = Tree(self._initial_state(cell, rows) if state is None else state, self.states)
         if not self.states or any(each.shape[:1] != (rows,) for each in self.states):
             raise ValueError(
-                f"Scan: state must hold tensors that all begin with the batch, {rows}, got shapes {[list(each.shape) for each in self.states]}"
+                f"Scan: state must hold tensors that all begin with the batch, {rows}, got {_shapes(self.states)}"
             )
         self.context_tree = Tree(context, self.contexts)
         if any(each.shape[:1] != (rows,) for each in self.contexts):
             raise ValueError(
-                f"Scan: a tensor in context must begin with the batch, {rows}, got shapes {[list(each.shape) for each in self.contexts]}. "
+                f"Scan: a tensor in context must begin with the batch, {rows}, got {_shapes(self.contexts)}. "
                 "The cell itself can hold one that all rows share"
             )
 
     def _initial_state(self, cell: Any, rows: int) -> Any:
         if not hasattr(cell, "initial_state"):
             raise ValueError(
-                f"Scan: state is None, and the cell, a {type(cell).__name__}, has no method initial_state(x_t) to make one"
+                f"Scan: state is None, and the {type(cell).__name__} has no method initial_state(x_t) to make one"
             )
         if self.packed:
             first, order = self.inputs[0][:rows], self.packed.unsorted_indices
@@ -121,7 +125,8 @@ class CellCall:
             self.output_tree = Tree(nexts[0], outputs)
         else:
             raise TypeError(
-                f"Scan: the cell must return (y, state) or the state alone, in the state's structure, {flatten(state)[1]}, got {flatten(result)[1]}"
+                f"Scan: the cell must return (y, state) or the state alone, in the state's structure, "
+                f"{flatten(state)[1]}, got {flatten(result)[1]}"
             )
         return outputs, nexts
 

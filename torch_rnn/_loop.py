@@ -31,6 +31,8 @@ class Positions:
         reset: Any,
     ) -> None:
         self.packed, self.reverse, self.device = packed, reverse, first.device
+        self.lengths: Tensor | None
+        self.mask: Tensor | None
         self.shape = first.shape[: 1 if packed else 2]
         self.steps, self.rows = (len(packed.batch_sizes), int(packed.batch_sizes[0])) if packed else self.shape
         self.lengths = None if lengths is None else self._checked_lengths(lengths_tensor(lengths))  # type: ignore[arg-type]
@@ -46,25 +48,25 @@ class Positions:
             self.rows > 0 and (lengths.is_floating_point() or lengths.dtype == torch.bool)
         ):
             raise ValueError(
-                f"Scan: lengths must be integers of shape [{self.rows}] (batch), got {lengths.dtype} of shape {list(lengths.shape)}"
+                f"Scan: lengths must be integers of shape [{self.rows}] (batch), "
+                f"got {lengths.dtype} of shape {list(lengths.shape)}"
             )
         return torch.ops.torch_rnn._checked_lengths(lengths.long(), self.steps, "Scan", "lengths")  # type: ignore[no-any-return]
 
     def _checked_flags(self, name: str, flags: Any, batch_first: bool) -> Tensor:
         shape = [self.rows, self.steps] if batch_first else [self.steps, self.rows]
         if not isinstance(flags, Tensor) or list(flags.shape) != shape:
+            axes = "batch, steps" if batch_first else "steps, batch"
             got = list(flags.shape) if isinstance(flags, Tensor) else type(flags).__name__
-            raise ValueError(
-                f"Scan: {name} must be a tensor of shape {shape} ({'batch, steps' if batch_first else 'steps, batch'}), got {got}"
-            )
+            raise ValueError(f"Scan: {name} must be a tensor of shape {shape} ({axes}), got {got}")
         return self.pack((flags.t() if batch_first else flags).bool())
 
     def places(self) -> Tensor:
         """Of each packed token: step × B + row."""
         assert self.packed
-        return torch.ops.torch_rnn._packed_places(
-            self.packed.batch_sizes, self.packed.sorted_indices, self.shape[0], self.rows, "Scan"
-        ).to(self.device)  # type: ignore[no-any-return]
+        sizes, order = self.packed.batch_sizes, self.packed.sorted_indices
+        places: Tensor = torch.ops.torch_rnn._packed_places(sizes, order, self.shape[0], self.rows, "Scan")
+        return places.to(self.device)
 
     def pack(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1)[self.places()] if self.packed else padded
@@ -114,7 +116,7 @@ def run_loop(
 
 
 def _stand_ins(sequence: Tensor, active: Tensor) -> Tensor:
-    """Skipped steps get a real one's values, since the cell may have no slope at zeros, and 0 × NaN would reach the weights."""
+    """Skipped steps get a real one's values: the cell may have no slope at zeros, and 0 × NaN would reach a weight."""
     flat = sequence.detach().flatten(0, 1)
     if len(flat) == 0:
         return sequence

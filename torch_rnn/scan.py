@@ -4,7 +4,6 @@ import contextlib
 import sys
 import traceback
 import warnings
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,13 +29,10 @@ _TRANSFORMED = "torch.func and forward-mode AD need torch's own operators"
 
 @dataclass
 class _Memory:
-    """What a layer has compiled, the latest first. It lies outside the layer, where no copy, pickle or trace meets it."""
+    """What a layer has compiled, the latest first. Copies and pickles start without it."""
 
     traces: list[tuple[Any, Compiled]] = field(default_factory=list)
     warnings: set[str] = field(default_factory=set)
-
-
-_MEMORIES: "weakref.WeakKeyDictionary[Scan, _Memory]" = weakref.WeakKeyDictionary()
 
 
 class Scan(nn.Module):
@@ -53,7 +49,14 @@ class Scan(nn.Module):
         if not callable(cell):
             raise TypeError(f"Scan: cell must be a module or another callable, got {type(cell).__name__}")
         self.cell, self.batch_first, self.reverse, self.backend = cell, batch_first, reverse, backend
+        self._memory = _Memory()
         self._check_options()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_memory"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_memory": _Memory()})
 
     def _check_options(self) -> None:
         for name in ("batch_first", "reverse"):
@@ -96,7 +99,8 @@ class Scan(nn.Module):
         arguments, positions = self._prepare(x, state, context, lengths, mask, reset)
         compiled, slots = self._compiled_for(arguments)
         if isinstance(compiled, Compiled):
-            assert compiled.program is not None and compiled.call is not None
+            assert compiled.program is not None
+            assert compiled.call is not None
             call, count = compiled.call, len(compiled.program.graph.outputs)
             with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
                 results = compiled.program.run(arguments.inputs, arguments.states, arguments.contexts, slots, positions)
@@ -124,7 +128,7 @@ class Scan(nn.Module):
     def _look_up(self, arguments: Arguments) -> tuple[Compiled | Refusal, list[Tensor]]:
         if obstacle := _obstacle_in(arguments):
             return Refusal(obstacle), []
-        memory = _MEMORIES.get(self) or _MEMORIES.setdefault(self, _Memory())
+        memory = self._memory
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         key = arguments.key(), id(self.cell), torch.is_grad_enabled(), autocast, torch.get_default_dtype()
         for its_key, compiled in memory.traces:
@@ -138,19 +142,20 @@ class Scan(nn.Module):
         return compiled.refusal or compiled, slots or []
 
     def _accept_own_changes(self, refusal: Refusal, arguments: Arguments) -> None:
-        """A cell that changes itself in every call would be traced for each. One that fills a cache is refused only once."""
-        traces = _MEMORIES[self].traces if self in _MEMORIES else []
+        """Or a cell that keeps changing itself is traced for each call. One that fills a cache gets a second try."""
+        traces = self._memory.traces
         if len(traces) > 1 and traces[0][1].refusal is refusal and str(traces[1][1].refusal) == str(refusal):
             traces[0][1].check = Guards(self.cell, arguments.constants).frozen()
 
     def _warn_once(self, refusal: Refusal) -> None:
         if self.backend == "loop" or refusal.reason == _TRANSFORMED or torch.compiler.is_compiling():
             return
-        given = _MEMORIES.setdefault(self, _Memory()).warnings
+        given = self._memory.warnings
         if str(refusal) not in given:
             given.add(str(refusal))
             warnings.warn(
-                f"Scan: the cell runs as a plain Python loop, because {refusal}. backend='loop' asks for that without a warning",
+                f"Scan: the cell runs as a plain Python loop, because {refusal}. "
+                "backend='loop' asks for that without a warning",
                 stacklevel=_frames_to_user(),
             )
 

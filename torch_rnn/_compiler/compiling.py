@@ -67,7 +67,7 @@ class _Compiler:
                 tracer.source(torch.empty(shape, dtype=dtype, requires_grad=has_gradient), level, len(sources[level]))
             )
         random = getattr(sys.modules.get("numpy"), "__dict__", {}).get("random")
-        generator = random and random.get_state()
+        generator: Any = random and random.get_state()
         try:
             with (
                 torch.autocast("cpu", self.autocast_dtype, self.is_autocast, cache_enabled=False),

@@ -1,4 +1,4 @@
-"""All that a cell can reach, as it was when it was traced: to tell later whether a trace still holds, and to undo a trace."""
+"""All that a cell can reach, as it was when traced: to undo a trace, and to tell later whether it still holds."""
 
 import argparse
 import collections
@@ -35,7 +35,7 @@ def _is_users_module(name: str) -> bool:
 
 
 def _signature(tensor: Tensor) -> tuple[Any, ...]:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin) or tensor.is_nested:
+    if nn.parameter.is_lazy(tensor) or tensor.is_nested:
         return ()
     return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_cpu
 

@@ -1,4 +1,4 @@
-"""Writes one pointwise phase: its instructions, those of its adjoint, and the choice of what to save between the two."""
+"""Writes one pointwise phase: its instructions, those of its adjoint, and what is saved between the two."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,11 @@ from torch_rnn._compiler.pieces import Part, Value
 CHEAP = {"neg", "abs", "sign", "relu", "add", "sub", "mul", "minimum", "maximum", "lt", "le", "eq", "ne", "where"}
 CHEAP |= {"floor", "ceil", "round", "trunc"}
 TRANSPARENT = ("custom", "detach")
+
+
+def _values_in(each: Expr) -> tuple[Expr, ...]:
+    """The operands that its value is computed from."""
+    return each.args[:1] if each.op in TRANSPARENT else each.args
 
 
 class Kernel:
@@ -42,7 +47,7 @@ class Kernel:
             if (name := f"={each.payload!r}" if each.op == "number" else name_of_leaf(each)) is not None:
                 names[each] = name
                 return ()
-            return each.args[:1] if each.op in TRANSPARENT else each.args
+            return _values_in(each)
 
         for each in reachable([each for _, each in results], operands_of):
             if each.op in TRANSPARENT and each not in names:
@@ -76,20 +81,18 @@ class Kernel:
         def solid(each: Expr) -> Expr:
             return solid(each.args[0]) if each in self.own and each.op in TRANSPARENT else each
 
+        def is_cheap(each: Expr) -> bool:
+            return each in self.own and (each.op in CHEAP or each.op in TRANSPARENT)
+
         def roots_of(each: Expr) -> set[Expr]:
             """What cheap operations would compute it from."""
-            is_cheap = lambda node: node in self.own and (node.op in CHEAP or node.op in TRANSPARENT)  # noqa: E731
-            found = reachable(
-                [each], lambda node: (node.args[:1] if node.op in TRANSPARENT else node.args) if is_cheap(node) else ()
-            )
+            found = reachable([each], lambda node: _values_in(node) if is_cheap(node) else ())
             return {node for node in found if not is_cheap(node) and node.op != "number"}
 
         def is_free(each: Expr) -> bool:
             return each in given and self.place_of(each).value.kind in ("vector", "input")
 
-        used = reachable(
-            gradients, lambda each: () if is_forward(each) else each.args[:1] if each.op in TRANSPARENT else each.args
-        )
+        used = reachable(gradients, lambda each: () if is_forward(each) else _values_in(each))
         needed = list(dict.fromkeys(solid(each) for each in used if is_forward(each) and each.op != "number"))
         saved = {each for each in needed if roots_of(each) == {each}}
         for each in needed:

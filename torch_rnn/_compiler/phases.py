@@ -64,9 +64,8 @@ class Scheduler:
                 depths[stage] = 1 + max(map(depth_of, earlier), default=0)
             return depths[stage]
 
-        late = {
-            each for each, _ in self.outputs if any(whens.get(_stage_of(leaf)) == AFTER for leaf in reachable([each]))
-        }  # type: ignore[arg-type]
+        last = {stage for stage in stages if whens[stage] == AFTER}
+        late = {each for each, _ in self.outputs if not last.isdisjoint(map(_stage_of, reachable([each])))}
         for when in WHENS:
             for depth in sorted({depth_of(stage) for stage in stages if whens[stage] == when}):
                 self._add_stages([stage for stage in stages if whens[stage] == when and depths[stage] == depth], when)
@@ -89,11 +88,13 @@ class Scheduler:
     def _compute(self, roots: Sequence[tuple[Expr, int]], when: str) -> None:
         """Adds a kernel for each width, of what no earlier one computes."""
         for units in dict.fromkeys(units for _, units in roots):
-            is_new = lambda each, units=units: each.args and (each, units) not in self._kernel_of  # noqa: E731
-            found = reachable(
-                [each for each, width in roots if width == units], lambda each: each.args if is_new(each) else ()
-            )
-            if own := list(filter(is_new, found)):
+
+            def new_operands(each: Expr, units: int = units) -> tuple[Expr, ...]:
+                return () if (each, units) in self._kernel_of else each.args
+
+            if own := list(
+                filter(new_operands, reachable([each for each, width in roots if width == units], new_operands))
+            ):
                 kernel = self._new_kernel(units, when)
                 kernel.own.update(own)
                 self._kernel_of.update({(each, units): (kernel, when) for each in own})
@@ -188,9 +189,9 @@ class Scheduler:
 
         partners: dict[Value, dict[int, Part]] = {}
         for each in reversed(behind):  # whole sums come before their inner ones
-            first, *others = (terms_of(each) if each.op == "add" else []) or [None]  # type: ignore[list-item]
-            for term in others:
-                partners.setdefault(term.value, {}).setdefault(term.index, first)
+            terms = terms_of(each) if each.op == "add" else []
+            for term in terms[1:]:
+                partners.setdefault(term.value, {}).setdefault(term.index, terms[0])
         targets: set[Value] = set()
         for value, parts in partners.items():
             first = parts.get(0)

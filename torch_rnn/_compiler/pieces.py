@@ -1,7 +1,7 @@
 """Cuts a graph's nodes into the pieces that its results really use, each an expression over parts of the step's values.
 
-A request for some columns passes through pointwise nodes to their operands. At a product it picks rows of the weights, so
-that slicing and regrouping cost nothing in a step. Only what is left over is gathered.
+A request for some columns passes through pointwise nodes to their operands. At a product it picks rows of the weights,
+so that slicing and regrouping cost nothing in a step. Only what is left over is gathered.
 """
 
 import itertools

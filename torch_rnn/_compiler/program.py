@@ -123,7 +123,7 @@ class Program:
         tokens = _Tokens(positions, self.computes_in_torch)
         known = self._known([tokens.take(each) for each in inputs], (), contexts)
         evaluation = Evaluation(self.selections, weights, known, tokens.spread, tokens.shape, positions.rows)
-        given = []
+        given: list[Tensor] = []
         for columns in self.step.inputs:
             rows = tokens.put(evaluation.columns(columns)) if columns else torch.zeros(1).expand(*positions.shape, 1)
             given.append(rows if rows.dtype == torch.bool and given else _cast(rows, self.dtype))
@@ -181,7 +181,7 @@ class Program:
 
 
 class _Tokens:
-    """The positions that torch works on. Skipped ones are left out if it computes anything, or their NaN could reach a weight."""
+    """The positions that torch works on. If it computes anything, skipped ones are left out, with their NaN."""
 
     def __init__(self, positions: Positions, computes: bool) -> None:
         self.positions = positions
@@ -241,7 +241,7 @@ class _Replay:
 
 
 class _Twice(torch.autograd.Function):
-    """Hands on the fused results. A backward pass that is itself differentiated or batched goes round them, through the loop."""
+    """Hands on the fused results. A backward pass that is differentiated or batched takes the loop instead."""
 
     @staticmethod
     def forward(context: Any, replay: _Replay, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -29,7 +29,7 @@ def can_record() -> bool:
 def operator_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
     """A context in which handle(operator, arguments, keywords) runs in place of each of ATen's operators."""
 
-    class Mode(_MODE):  # type: ignore[misc]
+    class Mode(_MODE):  # type: ignore[misc, valid-type]
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
             return False  # or the first operator would import Dynamo
