@@ -114,10 +114,11 @@ def test_permute_with_more_tiles_than_blocks():
     ids=str,
 )
 def test_a_step_takes_one_launch_for_each_product(kind, options, each):
-    """Backward may take one more, which carries the last product to the gradients of the initial states."""
+    """A pass takes one more if its steps have work both before their first product and after their last."""
     layer, x = make(kind, 3, 5, backend="stepwise", **options).eval(), values(6, 2, 3)
     with controlled() as counts:
         loss = layer(x)[0].sum()
-        assert counts.launches == 6 * each
+        assert counts.launches == 6 * each + ("layer_norm" in options)  # of the input product
+        counts.launches = 0
         loss.backward()
-        assert counts.launches == 2 * 6 * each + (kind != "IndRNN")
+        assert counts.launches == 6 * each + (kind != "IndRNN")

@@ -64,7 +64,7 @@ def test_instructions_from_the_product_to_the_hand_over_of_h(hold, dtype):
     assert len(places(listing[start:end], r"MUFU\.EX2")) == 5, "the cell does not lie between the two"
     assert not places(listing[start:end], "CALL")
     version = subprocess.check_output([cuda.find_nvcc(require_torch()), "--version"], text=True)
-    most = 120 if "release 13.0" in version else 128  # another compiler has its own ideas
+    most = 119 if "release 13.0" in version else 128  # another compiler has its own ideas
     hold(most, end - start, f"instructions from the product to the hand-over of h, LSTM in {dtype}")
 
 

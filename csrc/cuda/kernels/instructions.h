@@ -140,7 +140,7 @@ class InstructionRunner : NormOperands {
 
 // The grid's x counts rows first, then lanes. Its y divides the units.
 template <class T>
-TORCH_RNN_KERNEL(kRoundThreads)
+TORCH_RNN_LONE_KERNEL(kRoundThreads)
 round_kernel(TORCH_RNN_IN_PLACE const Round round) {
   const uint32_t lane = static_cast<uint32_t>(block_x()) / static_cast<uint32_t>(round.rows);
   for (int64_t time = round.time + lane; time < round.end; time += round.lanes) {
