@@ -219,35 +219,3 @@ class Step:
             if reverse and step > 0:
                 states = [state.masked_fill(cut, 0) for state in states]
         return [*map(torch.stack, zip(*outputs, strict=True)), *states]
-
-
-def with_idle_state(step):
-    """For a test that needs none."""
-    state = step.state(1)
-    step.carry(state, *step.pointwise("each", [("r", state), "w"], "set 1 p0", "give 0 g1"))
-    return step
-
-
-def lstm(inputs, hidden):
-    """Its weights are bias_ih, weight_ih, bias_hh and weight_hh."""
-    step = Step()
-    x, h, c = step.input(inputs), step.state(hidden), step.state(hidden)
-    fed = step.product("before", x, 4, hidden, step.vector(4, hidden))
-    recurrent = step.product("each", h, 4, hidden, step.vector(4, hidden))
-    step.say("share", recurrent, fed)
-    gates = [("r", source[gate]) for source in (fed, recurrent) for gate in range(4)]
-    *_, next_c, next_h = step.pointwise(
-        "each",
-        [*gates, ("rk", c), "wk", "wk", "wk", "wk", "w", "w"],
-        """add p0 p4; sigmoid t0; add p1 p5; sigmoid t2; add p2 p6; tanh t4; add p3 p7; sigmoid t6;
-        mul t3 p8; mul t1 t5; add t8 t9; tanh t10; mul t7 t11;
-        set 9 t1; set 10 t3; set 11 t5; set 12 t7; set 13 t10; set 14 t12""",
-        """mul p10 p8; mul p9 p11; add t0 t1; tanh t2; mul g14 p12; tanh_grad t4 t3; add t5 g13;
-        mul t6 p11; sigmoid_grad t7 p9; mul t6 p8; sigmoid_grad t9 p10; mul t6 p9; tanh_grad t11 p11;
-        mul g14 t3; sigmoid_grad t13 p12; mul t6 p10;
-        give 0 t8; give 1 t10; give 2 t12; give 3 t14; give 4 t8; give 5 t10; give 6 t12; give 7 t14; give 8 t15""",
-    )
-    step.carry(h, next_h)
-    step.carry(c, next_c)
-    step.output(next_h)
-    return step

@@ -5,7 +5,8 @@ import math
 
 import pytest
 import torch
-from step_texts import OPERATIONS, Step, with_idle_state
+from step_samples import with_idle_state
+from step_texts import OPERATIONS, Step
 
 DTYPES = [torch.float32, torch.float64]
 # In units of the last place. All others must be exact.

@@ -5,12 +5,12 @@ import random
 
 import pytest
 import torch
-from step_texts import REDUCTIONS, Step, lstm, with_idle_state
+from step_samples import lstm, random_step, squashed_sum, with_idle_state
+from step_texts import REDUCTIONS, Step
 from support import assert_close, partitioned, with_gradients
 
 PARTITIONS = [(1, 1, 1), (1, 1, 3), (1, 2, 2)]
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 3e-5}
-WHENS = ["before", "each", "after"]
 
 
 def outcome(results, sources):
@@ -30,19 +30,6 @@ def assert_equals_loop(step, arguments, partitions=PARTITIONS, **options):
         assert_close(inferred, expected[: len(inferred)], tolerance)
 
 
-def squashed_sum(step, when, a, b):
-    code = "add p0 p1; tanh t0; set 2 t1", "tanh_grad g2 p2; give 0 t0; give 1 t0"
-    return step.pointwise(when, [("r", a), ("r", b), "wk"], *code)[0]
-
-
-def gated(step, when, a, b):
-    code = (
-        "sigmoid p0; mul t0 p1; set 2 t1",
-        "sigmoid p0; mul g2 p1; sigmoid_grad t1 t0; mul g2 t0; give 0 t2; give 1 t3",
-    )
-    return step.pointwise(when, [("rk", a), ("rk", b), "w"], *code)[0]
-
-
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize(("rows", "hidden"), [(1, 100), (5, 19), (20, 3)])
 def test_an_interpreted_lstm_equals_the_loop(rows, hidden, dtype, instruction_set):
@@ -54,6 +41,8 @@ def test_an_interpreted_lstm_equals_the_loop(rows, hidden, dtype, instruction_se
 @pytest.mark.parametrize("kind", REDUCTIONS)
 def test_a_reduction_equals_the_loop(kind, dtype, instruction_set):
     for groups, size in [(1, 1), (1, 37), (8, 8), (5, 3), (3, 2), (2, 16), (2, 21), (19, 1), (5, 4)]:
+        if kind == "layer_norm" and size < 3 and dtype == torch.float32:
+            continue  # its gradient is nearly all rounding error
         step, units = Step(), groups * size
         x, h = step.input(units), step.state(units)
         mixed = squashed_sum(step, "each", x, h)
@@ -61,10 +50,7 @@ def test_a_reduction_equals_the_loop(kind, dtype, instruction_set):
         reduced = step.reduce("each", kind, mixed, groups, *affine)
         step.carry(h, step.product("each", reduced, 1, units))
         step.output(reduced, step.reduce("before", kind, x, groups))
-        arguments = step.arguments(2, 3, dtype)
-        if kind == "layer_norm" and size < 3 and dtype == torch.float32:
-            continue  # its gradient is nearly all rounding error
-        assert_equals_loop(step, arguments, PARTITIONS[::2])
+        assert_equals_loop(step, step.arguments(2, 3, dtype), PARTITIONS[::2])
 
 
 @pytest.mark.parametrize("kind", REDUCTIONS)
@@ -106,53 +92,6 @@ def test_a_port_that_is_given_nothing_passes_no_gradient():
     x_grad, *others = torch.autograd.grad(step.scan(*arguments)[0].sum(), sources)
     assert (x_grad == 2).all()
     assert not any(grad.any() for grad in others)
-
-
-def random_step(draw):
-    """Any phases at any time, over values of a few widths."""
-    step, widths = Step(), draw.sample([1, 4, 6, 16, 18, 32, 48], 2)
-    known = [step.input(draw.choice(widths)) for _ in range(draw.randint(1, 3))]
-    states = [step.state(draw.choice(widths)) for _ in range(draw.randint(1, 3))]
-    computed, carried = [], []
-
-    def like(value):
-        return draw.choice([each for each in known if each.units == value.units] + [step.vector(2, value.units)[1]])
-
-    def divisor(*numbers):
-        return draw.choice([each for each in (1, 1, 2, 3, 4) if all(number % each == 0 for number in numbers)])
-
-    def phase(when, units):
-        a, kind = draw.choice(known), draw.randrange(5)
-        if kind < 2 and a.units == units:
-            return (squashed_sum, gated)[kind](step, when, a, like(a))
-        if kind == 2:
-            first = draw.randrange(a.units)
-            length = draw.randint(1, min(units, first + 1))
-            rest = [(like(a), 0, 0, units - length)] if length < units else []
-            return step.gather(when, (a, first, -1, length), *rest)
-        if kind == 3 and a.units == units:
-            return step.reduce(when, draw.choice(["softmax", "log_softmax", "cumsum"]), a, divisor(units))
-        parts = draw.randint(1, 3)
-        bias = step.vector(parts, units) if draw.random() < 0.5 else None
-        result = step.product(when, a, parts, units, bias, divisor(units, a.units))
-        return step.reduce(when, "layer_norm", result, 1, bias) if units > 1 and draw.random() < 0.2 else result
-
-    for when in WHENS:
-        known += states if when == "each" else []
-        for _ in range(draw.randint(0, 4)):
-            made = list(phase(when, draw.choice(widths)))
-            known += made
-            computed += made
-        for state in states if when == "each" else []:
-            following = phase(when, state.units)
-            if following.parts > 1:
-                following = squashed_sum(step, when, following[0], following[1])
-            step.carry(state, following)
-            known.append(following)
-            carried.append(following)
-        known = [each for each in known if each not in states + carried]
-    step.output(*draw.choices(computed + carried, k=draw.randint(1, 3)))
-    return step
 
 
 @pytest.mark.parametrize("seed", range(60))
