@@ -30,6 +30,7 @@ struct Workload {
   bool backward;
   bool frozen = false;          // the weights are packed already
   bool sums_by_member = false;  // the results' bits depend on the number of members
+  int64_t interpreted = 0;      // the cycles that routines take for each of `lines`
 };
 
 // The partition with the least estimated time on at most `threads` cores that each have `cache_bytes` to themselves.

@@ -195,6 +195,8 @@ class ScriptWriter {
     orders_[now_].emplace_back(std::move(order));
   }
 
+  static void add(const step::Gather& /*gather*/) { TORCH_INTERNAL_ASSERT(false, "`script_obstacle` refuses it"); }
+
   void add(const step::Sum& sum) {
     if (!sum.operand) return uses_[sum.gradient.value].complete == now_ ? add_to_vector(sum) : void();
     const Place operand = factor_of(sum.operand), gradient = factor_of(sum.gradient);
@@ -300,7 +302,7 @@ const char* script_obstacle(const step::Step& step) {
   const step::Overloaded can_run{
       [](const step::Product& /*phase*/) { return true; },
       [](const step::Copy& /*phase*/) { return true; },
-      [](const step::Reduction& /*phase*/) { return true; },
+      [](const step::Reduction& phase) { return phase.kind == step::Reducer::kLayerNorm && phase.groups == 1; },
       [](const step::Pointwise& phase) {
         return phase.kernel >= 0 && phase.kernel <= UINT8_MAX &&
                fits_a_round(2 * phase.ports.size(), phase.constants.size());

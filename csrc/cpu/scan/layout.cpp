@@ -52,10 +52,15 @@ class Planner {
         if (const auto* product = std::get_if<step::Product>(&phase)) uses_[product->operand.value].multiplied = true;
         if (const auto* pointwise = std::get_if<step::Pointwise>(&phase))
           widest_pointwise_ = std::max(widest_pointwise_, pointwise->units);
-        layout_.splits_by_rows |=
-            std::holds_alternative<step::Reduction>(phase) || std::holds_alternative<step::Gather>(phase);
       }
     }
+    layout_.splits_by_rows = needs_whole_rows(kEach);
+  }
+
+  bool needs_whole_rows(When when) const {
+    return std::ranges::any_of(layout_.program.phases[when], [](const Phase& phase) {
+      return std::holds_alternative<step::Reduction>(phase) || std::holds_alternative<step::Gather>(phase);
+    });
   }
 
   bool is_whole(Slice slice) const { return slice.parts == values_[slice.value].parts; }
@@ -172,7 +177,7 @@ class Planner {
   }
 
   Task<T> task_of(const Phase& phase, When when) {
-    Task<T> task{&phase, 0, layout_.splits_by_rows};
+    Task<T> task{&phase, 0, layout_.splits_by_rows || needs_whole_rows(when)};
     const auto units_of = [this](Slice slice) { return values_[slice.value].units; };
     if (const auto* product = std::get_if<step::Product>(&phase)) {
       task.units = units_of(product->result);
@@ -260,7 +265,11 @@ class Planner {
     work.recurrent_depth = sums[1] / (work.gates * work.lines);
     work.barriers = std::ranges::count_if(layout_.tasks[kEach], &Task<T>::meets);
     work.backward = layout_.program.backward;
-    work.sums_by_member = work.backward && layout_.splits_by_rows;
+    work.sums_by_member =
+        work.backward && std::ranges::any_of(step::kWhens, [&](When when) { return needs_whole_rows(when); });
+    for (const std::vector<Task<T>>& tasks : layout_.tasks) {
+      for (const Task<T>& task : tasks) work.interpreted += task.routine.cycles * lines_in<T>(task.units) / work.lines;
+    }
   }
 
   Layout<T> layout_;

@@ -20,6 +20,13 @@ Location location_of(Argument argument, const std::vector<Operand>& operands) {
   return {static_cast<int32_t>(operand.area), static_cast<int32_t>(operand.offset)};
 }
 
+int64_t cycles_of(step::Op op) {
+  using enum step::Op;
+  if (is_rare(op)) return 400;
+  const bool has_series = (op >= kSqrt && op <= kErf) || op == kPow || op == kSigmoidOfSum || op == kTanhOfSum;
+  return has_series || op == kDiv ? 20 : 4;
+}
+
 }  // namespace
 
 template <class T>
@@ -28,6 +35,7 @@ Routine<T> routine_of(const step::Pointwise& phase, const std::array<std::vector
   Routine<T> routine{{}, {}, listing.temporaries};
   for (const double number : phase.constants)
     std::ranges::fill(routine.constants.emplace_back().values, static_cast<T>(number));
+  for (const step::Instruction& instruction : listing.instructions) routine.cycles += cycles_of(instruction.op);
   for (const int side : {0, 1}) {
     const auto find = [&](Argument argument) { return location_of<T>(argument, operands[side]); };
     for (const auto& [op, result, arguments] : listing.instructions) {

@@ -14,6 +14,7 @@ struct Routine {
   std::array<std::vector<Order>, 2> orders;  // on even and on odd steps
   std::vector<ConstantLine<T>> constants;
   int64_t temporaries = 0;
+  int64_t cycles = 0;  // roughly, for a line
 };
 
 // `operands` are `PointwiseJob::operands`, on even and on odd steps.
