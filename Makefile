@@ -29,8 +29,9 @@ help:
 demo: build needs-demo
 	@$(RUN) examples/language_model.py $(if $(value TEXT),"$$TEXT") $(ARGS)
 
+# Two processes take whole files. Idle OpenMP threads sleep, so as not to spin on the other one's core.
 test: build needs-test
-	$(RUN) -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(RUN) -m pytest -n 2 --dist loadfile $(ARGS)
 
 bench: build needs-bench
 	$(RUN) -m benchmarks $(ARGS)

@@ -4,13 +4,14 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-# The compile cache outlives a change in the C++ library.
-_compile_cache = tempfile.TemporaryDirectory(prefix="torch_rnn_inductor_")
-os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
+# The compile cache outlives a change in the C++ library. Workers inherit the one that is made here.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _compile_cache = tempfile.TemporaryDirectory(prefix="torch_rnn_inductor_")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
 
-import torch  # noqa: E402
+import torch
 
-import torch_rnn._C  # noqa: E402
+import torch_rnn._C
 
 _quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=40, derandomize=True, **_quiet)
@@ -21,6 +22,12 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _as_if_idle():
+    """Otherwise the engine would give up its threads whenever other tests run beside this one."""
+    torch_rnn._C._testing.pretend_crowding(False)
 
 
 @pytest.fixture(params=torch_rnn._C._testing.runnable_instruction_sets())

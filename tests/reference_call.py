@@ -40,7 +40,7 @@ class ReferenceCall:
         arguments = {name: laid_out(flags) for name, flags in self.flags.items()} | {
             "return_states": self.return_states
         }
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         if self.form == "packed":
             self.packed = pack_padded_sequence(x, self.lengths, enforce_sorted=False)
             output, *states = self.call(self.packed, **arguments)

@@ -21,7 +21,8 @@ each_kind = pytest.mark.parametrize("kind", ALL_KINDS)
 
 
 @pytest.fixture(autouse=True)
-def _two_threads_and_no_hang():
+def _two_threads_and_no_hang(_as_if_idle):
+    torch_rnn._C._testing.pretend_crowding(None)  # here the engine meets the machine as it is
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     faulthandler.dump_traceback_later(600, exit=True, file=sys.__stderr__)

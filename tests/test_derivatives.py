@@ -23,7 +23,7 @@ def as_function(kind, options):
     arguments = {"lengths": [3, 2], "reset": torch.tensor([[0, 0], [0, 0], [1, 0]]), "return_states": True}
 
     def function(x, *tensors):
-        torch.manual_seed(1)
+        torch.default_generator.manual_seed(1)  # torch.manual_seed takes longer than the layer
         weights = dict(zip(names, tensors[len(states) :], strict=True))
         return tuple(flat(torch.func.functional_call(layer, weights, (x, tensors[: len(states)]), arguments)))
 

@@ -80,7 +80,6 @@ def test_what_follows_a_reset_has_the_bits_of_a_sequence_of_its_own(deterministi
 def pretend_crowding():
     threads = torch.get_num_threads()
     yield torch_rnn._C._testing.pretend_crowding
-    torch_rnn._C._testing.pretend_crowding(None)
     torch.set_num_threads(threads)
 
 
