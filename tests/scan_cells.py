@@ -100,7 +100,9 @@ class RgLru(Cell):
     def forward(self, x, h):
         x, starts = self.embed(x[0]), x[1][:, None]
         heads = x.unflatten(-1, (3, -1))
-        i, r = (torch.einsum("...hi,hij->...hj", heads, w).add(b).flatten(-2) for w, b in zip(self.w, self.b, strict=True))
+        i, r = (
+            torch.einsum("...hi,hij->...hj", heads, w).add(b).flatten(-2) for w, b in zip(self.w, self.b, strict=True)
+        )
         log_a = -2 * r.sigmoid() * F.softplus(self.a)
         scale = starts + ~starts * BoundedSqrt.apply(1 - torch.exp(2 * log_a))
         h = log_a.exp() * ~starts * h + scale * i.sigmoid() * x
@@ -151,7 +153,11 @@ class Augru(Cell):
 
     def build(self, inputs, hidden):
         self.items = nn.Embedding(9, inputs, padding_idx=0)
-        self.weight_ih, self.weight_hh, self.bias = matrix(3 * hidden, inputs), matrix(3 * hidden, hidden), matrix(3 * hidden)
+        self.weight_ih, self.weight_hh, self.bias = (
+            matrix(3 * hidden, inputs),
+            matrix(3 * hidden, hidden),
+            matrix(3 * hidden),
+        )
 
     def sequence(self, steps, batch):
         return torch.randint(9, (steps, batch))
@@ -163,7 +169,9 @@ class Augru(Cell):
         x, n = self.items(item), self.hidden
         score = torch.sigmoid(torch.bmm(x.unsqueeze(1), target.unsqueeze(2)).view(-1) / temperature)
         r, u = (F.linear(x, self.weight_ih[: 2 * n], self.bias[: 2 * n]) + h @ self.weight_hh[: 2 * n].T).chunk(2, 1)
-        new = torch.tanh(x @ self.weight_ih[2 * n :].t() + r.sigmoid() * F.linear(h, self.weight_hh[-n:], self.bias[-n:]))
+        new = torch.tanh(
+            x @ self.weight_ih[2 * n :].t() + r.sigmoid() * F.linear(h, self.weight_hh[-n:], self.bias[-n:])
+        )
         u = score.view(-1, 1) * u.sigmoid()
         h = (1.0 - u) * h + u * new
         return h, h
@@ -205,7 +213,9 @@ class McLstm(Cell):
         features = torch.cat([auxiliary, c / (c.norm(1, dim=-1, keepdim=True) + 0.1)], dim=-1)
         junction = F.normalize(self.junction(features).sigmoid().view(-1, 1, self.hidden), p=1, dim=-1)
         shares = self.shares(features).view(-1, self.hidden, self.hidden).softmax(-1)
-        total = torch.matmul(mass.unsqueeze(-2), junction).squeeze(-2) + torch.matmul(c.unsqueeze(-2), shares).squeeze(-2)
+        total = torch.matmul(mass.unsqueeze(-2), junction).squeeze(-2) + torch.matmul(c.unsqueeze(-2), shares).squeeze(
+            -2
+        )
         o = self.out(features).sigmoid()
         return o * total, (1 - o) * total
 
@@ -221,7 +231,9 @@ class FastGrnn(Cell):
     def forward(self, x, h):
         both = torch.matmul(torch.matmul(x, self.w1), self.w2) + h @ (self.u1 @ self.u2)
         z = torch.sigmoid(both + self.bias_gate)
-        return z * h + (torch.sigmoid(self.zeta) * (1.0 - z) + torch.sigmoid(self.nu)) * (both + self.bias_update).tanh()
+        return (
+            z * h + (torch.sigmoid(self.zeta) * (1.0 - z) + torch.sigmoid(self.nu)) * (both + self.bias_update).tanh()
+        )
 
 
 class Lem(Cell):
@@ -296,7 +308,10 @@ class Janet(Cell):
     jumps = True
 
     def build(self, inputs, hidden):
-        self.w, self.u = nn.Linear(inputs, 2 * hidden), nn.utils.parametrizations.weight_norm(nn.Linear(hidden, 2 * hidden))
+        self.w, self.u = (
+            nn.Linear(inputs, 2 * hidden),
+            nn.utils.parametrizations.weight_norm(nn.Linear(hidden, 2 * hidden)),
+        )
         self.read = nn.Conv1d(2, 3, 3)
 
     def forward(self, x, c):
@@ -338,7 +353,9 @@ class PhasedLstm(Cell):
 
     def forward(self, x, state):
         phase = (x[1] - self.shift) % self.period / self.period
-        k = torch.where(phase < 0.25, 4 * phase, torch.where((phase >= 0.25) & (phase < 0.5), 2 - 4 * phase, 0.01 * phase))
+        k = torch.where(
+            phase < 0.25, 4 * phase, torch.where((phase >= 0.25) & (phase < 0.5), 2 - 4 * phase, 0.01 * phase)
+        )
         h, c = (k * new + (1 - k) * old for new, old in zip(self.lstm(x[0], state), state, strict=True))
         return h, (h, c)
 
@@ -453,7 +470,11 @@ class AdaptiveLif(Cell):
     jumps = True
 
     def build(self, inputs, hidden):
-        self.w_in, self.w_rec, self.tau = matrix(hidden, inputs), matrix(hidden, hidden), nn.Parameter(torch.tensor(4.0))
+        self.w_in, self.w_rec, self.tau = (
+            matrix(hidden, inputs),
+            matrix(hidden, hidden),
+            nn.Parameter(torch.tensor(4.0)),
+        )
         self.spike = Triangle.apply
 
     def state(self, batch):
@@ -576,7 +597,10 @@ class BlockGru(Cell):
         n = hidden // self.heads
         self.embed = nn.Sequential(nn.Linear(inputs, 2), nn.RMSNorm(2, eps=0.1), nn.GELU())
         self.first, self.bias = matrix(self.heads, n + 2, n), matrix(self.heads, 1, n)
-        self.second, self.third = matrix(self.heads, n, 2 * n), nn.ModuleList(nn.Linear(n, n) for _ in range(self.heads))
+        self.second, self.third = (
+            matrix(self.heads, n, 2 * n),
+            nn.ModuleList(nn.Linear(n, n) for _ in range(self.heads)),
+        )
 
     def forward(self, x, h):
         heads = h.reshape(h.shape[0], self.heads, -1)
@@ -607,7 +631,11 @@ class MatrixLstm(Cell):
     """Beck et al. 2024: a matrix memory for each head, and a group norm."""
 
     def build(self, inputs, hidden):
-        self.qkv, self.gates, self.norm = nn.Linear(inputs, 3 * hidden), nn.Linear(inputs, 4), nn.GroupNorm(2, hidden, 0.1)
+        self.qkv, self.gates, self.norm = (
+            nn.Linear(inputs, 3 * hidden),
+            nn.Linear(inputs, 4),
+            nn.GroupNorm(2, hidden, 0.1),
+        )
 
     def state(self, batch):
         n = self.hidden // 2
@@ -707,7 +735,9 @@ class TokenShift(Cell):
 
     def forward(self, x, state):
         last, a, b, p = state
-        k, v, r = ((x * mix + last * (1 - mix)) @ w.T for mix, w in zip(self.mix, (self.k, self.v, self.r), strict=True))
+        k, v, r = (
+            (x * mix + last * (1 - mix)) @ w.T for mix, w in zip(self.mix, (self.k, self.v, self.r), strict=True)
+        )
         old, new = torch.stack([p, self.first + k]).softmax(0)
         y = r.sigmoid() * (old * a + new * v) / (old * b + new)
         q = torch.logsumexp(torch.stack([p - self.decay.exp(), k], -1), -1)

@@ -21,7 +21,9 @@ softshrink softsign tanhshrink rrelu"""
 OF_TWO = """add sub rsub mul div minimum maximum fmin fmax fmod remainder atan2 pow hypot logaddexp xlogy copysign lt le gt ge eq
 ne logical_and logical_or logical_xor clamp_min clamp_max"""
 
-UNARY = {name: getattr(torch, name) for name in PLAIN.split()} | {name: getattr(F, name) for name in ACTIVATIONS.split()}
+UNARY = {name: getattr(torch, name) for name in PLAIN.split()} | {
+    name: getattr(F, name) for name in ACTIVATIONS.split()
+}
 UNARY |= {f"pow {n}": lambda x, n=n: x**n for n in (0, 1, 2, 3, 4, 5, 0.5, -0.5, -1, -2, -3, 1.5, 0.3)}
 UNARY |= {f"{n} pow": lambda x, n=n: n**x for n in (0, 0.5, 1, 2)}
 UNARY |= {
@@ -96,7 +98,23 @@ def operands_of(name, dtype):
     huge = 1e18 if dtype == torch.float32 else 1e150
     if name in UNARY:
         limits = torch.finfo(dtype)
-        sizes = [0, limits.tiny, 1 / huge, 1e-7, 1e-3, 0.1, 0.25, 0.5, 0.75, 1 - limits.eps, 1, 1 + limits.eps, 1.5, 2, 2.5]
+        sizes = [
+            0,
+            limits.tiny,
+            1 / huge,
+            1e-7,
+            1e-3,
+            0.1,
+            0.25,
+            0.5,
+            0.75,
+            1 - limits.eps,
+            1,
+            1 + limits.eps,
+            1.5,
+            2,
+            2.5,
+        ]
         sizes += [3, math.pi, 4.2, 6, 9, 17, 20, 21, 50, 80, 100, 700, 800, 12345.678, 2**24 + 2, huge, limits.max, inf]
         return [signed(sizes, dtype)[None]]
     if name in REDUCTIONS:
@@ -137,11 +155,20 @@ def disagreements(name, dtype):
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         floor = 8 * epsilon
         if name in REDUCTIONS:  # an error counts against the largest number in its row
-            floor *= theirs.view(len(theirs), -1).nan_to_num(0, 0, 0).abs().amax(1).clamp_min(1).view(-1, *[1] * (theirs.dim() - 1))
+            floor *= (
+                theirs.view(len(theirs), -1)
+                .nan_to_num(0, 0, 0)
+                .abs()
+                .amax(1)
+                .clamp_min(1)
+                .view(-1, *[1] * (theirs.dim() - 1))
+            )
         agrees = torch.isclose(ours, theirs, 32 * epsilon, 0, equal_nan=True) | ((ours - theirs).abs() <= floor)
         for place in map(tuple, (~agrees).nonzero().tolist()):
             at = place if name in REDUCTIONS else [each[place].item() for each in operands]
-            found.append(f"{dtype} {f'gradient {index}' if index else 'value'} at {at}: {ours[place]} for {theirs[place]}")
+            found.append(
+                f"{dtype} {f'gradient {index}' if index else 'value'} at {at}: {ours[place]} for {theirs[place]}"
+            )
     return found
 
 

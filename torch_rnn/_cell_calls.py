@@ -1,18 +1,25 @@
 """Between the nested arguments and results of a user's cell and flat lists of their tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torch_rnn._torch.recording import flatten, unflatten
+from torch_rnn._calls import Lengths
+from torch_rnn._loop import Positions
+from torch_rnn._torch.recording import flatten, is_fake, unflatten
 
 _SCALARS = (type(None), bool, int, float, str)
 
 
 def _shapes(tensors: list[Tensor]) -> str:
     return f"shapes {[list(each.shape) for each in tensors]}"
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in _SCALARS and one == other)
 
 
 class Tree:
@@ -28,22 +35,65 @@ class Tree:
         else:
             leaves, self.structure = flatten(value)
         self.leaves: list[Any] = [Tensor if isinstance(each, Tensor) else each for each in leaves]
-        tensors += [each for each, mark in zip(leaves, self.leaves, strict=True) if mark is Tensor]
+        found = [each for each in leaves if isinstance(each, Tensor)]
+        self.count = len(found)
+        tensors += found
 
-    def key(self) -> Any:
-        """Equal for equal trees. Leaves that are not plain values count by their identity."""
-        return self.structure, [(type(each), each) if type(each) in _SCALARS else id(each) for each in self.leaves]
+    def __eq__(self, other: object) -> bool:
+        """Leaves that are not plain values count by their identity."""
+        return (
+            isinstance(other, Tree)
+            and self.structure == other.structure
+            and len(self.leaves) == len(other.leaves)
+            and all(map(_is_same, self.leaves, other.leaves))
+        )
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         rest = iter(tensors)
         leaves = [next(rest) if each is Tensor else each for each in self.leaves]
-        return (
-            leaves[0]
-            if self.structure is Tensor
-            else tuple(leaves)
-            if self.structure is tuple
-            else unflatten(leaves, self.structure)
+        if self.structure is Tensor:
+            return leaves[0]
+        return tuple(leaves) if self.structure is tuple else unflatten(leaves, self.structure)
+
+
+class Signature(NamedTuple):
+    """All that a trace depends on, other than the cell. It holds no tensor."""
+
+    # For each tensor: what it is, the shape of a row, its dtype, and whether it takes a gradient.
+    rows: list[tuple[str, tuple[int, ...], torch.dtype, bool]]
+    input_tree: Tree
+    state_tree: Tree
+    context_tree: Tree
+    device: torch.device
+    has_gradients: bool
+    autocast: torch.dtype | None
+    default_dtype: torch.dtype
+
+    @property
+    def constants(self) -> list[Any]:
+        return [*self.input_tree.leaves, *self.state_tree.leaves, *self.context_tree.leaves]
+
+
+def autocast_on(device: torch.device) -> torch.dtype | None:
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def initial_state(cell: Any, x: Any, batch_first: bool) -> Any:
+    if not hasattr(cell, "initial_state"):
+        raise ValueError(
+            f"Scan: state is None, and the {type(cell).__name__} has no method initial_state(x_t) to make one"
         )
+    if isinstance(x, PackedSequence):
+        return cell.initial_state(
+            x.data[: x.batch_sizes[0]] if x.unsorted_indices is None else x.data[x.unsorted_indices]
+        )
+    inputs: list[Tensor] = []
+    tree = Tree(x, inputs)
+    inputs = [each.transpose(0, 1) if batch_first else each for each in inputs]
+    return cell.initial_state(
+        tree.filled([each[0] if each.shape[0] > 0 else each.new_zeros(each.shape[1:]) for each in inputs])
+    )
 
 
 class Arguments:
@@ -64,8 +114,12 @@ class Arguments:
             )
         if batch_first and not self.packed:
             self.inputs = [each.transpose(0, 1) for each in self.inputs]
-        rows = int(x.batch_sizes[0]) if self.packed else self.inputs[0].shape[1]
-        self.state_tree = Tree(self._initial_state(cell, rows) if state is None else state, self.states)
+        self.state_tree = Tree(initial_state(cell, x, batch_first) if state is None else state, self.states)
+        if not self.packed:
+            rows = self.inputs[0].shape[1]
+        else:  # under a trace, the operator compares the two when it runs
+            rows = self.states[0].shape[0] if is_fake(x.data) else int(x.batch_sizes[0])
+        self.batch, self.batch_first = rows, batch_first
         if not self.states or any(each.shape[:1] != (rows,) for each in self.states):
             raise ValueError(
                 f"Scan: state must hold tensors that all begin with the batch, {rows}, got {_shapes(self.states)}"
@@ -77,39 +131,37 @@ class Arguments:
                 "The cell itself can hold one that all rows share"
             )
 
-    def _initial_state(self, cell: Any, rows: int) -> Any:
-        if not hasattr(cell, "initial_state"):
-            raise ValueError(
-                f"Scan: state is None, and the {type(cell).__name__} has no method initial_state(x_t) to make one"
-            )
-        if self.packed:
-            first, order = self.inputs[0][:rows], self.packed.unsorted_indices
-            return cell.initial_state(first if order is None else first[order])
-        return cell.initial_state(
-            self.input_tree.filled([each[0] if len(each) else each.new_zeros(each.shape[1:]) for each in self.inputs])
-        )
+    def positions(self, reverse: bool, lengths: Lengths, mask: Any, reset: Any) -> Positions:
+        return Positions(self.inputs[0], self.packed, self.batch_first, reverse, lengths, mask, reset, self.batch)
 
-    @property
-    def constants(self) -> list[Any]:
-        return [*self.input_tree.leaves, *self.state_tree.leaves, *self.context_tree.leaves]
+    def signature(self) -> Signature:
+        rows: list[Any] = [("INPUT", each.shape[self.axes :], each.dtype, each.requires_grad) for each in self.inputs]
+        rows += [("STATE", each.shape[1:], each.dtype, True) for each in self.states]
+        rows += [("CONTEXT", each.shape[1:], each.dtype, each.requires_grad) for each in self.contexts]
+        if is_fake(self.inputs[0]):  # only the steps and the batch stay symbols
+            rows = [(kind, torch.Size(map(int, shape)), *rest) for kind, shape, *rest in rows]
+        device = self.inputs[0].device
+        modes = torch.is_grad_enabled(), autocast_on(device), torch.get_default_dtype()
+        return Signature(rows, self.input_tree, self.state_tree, self.context_tree, device, *modes)
 
-    def rows(self) -> list[tuple[str, tuple[int, ...], Any, bool]]:
-        """For each tensor: what it is, the shape of a row, its dtype, and whether it takes a gradient."""
-        found = [("INPUT", each.shape[self.axes :], each.dtype, each.requires_grad) for each in self.inputs]
-        found += [("STATE", each.shape[1:], each.dtype, True) for each in self.states]
-        return found + [("CONTEXT", each.shape[1:], each.dtype, each.requires_grad) for each in self.contexts]  # type: ignore[return-value]
 
-    def key(self) -> Any:
-        """All that a trace depends on."""
-        return self.rows(), self.input_tree.key(), self.state_tree.key(), self.context_tree.key()
+def nested_results(results: list[Any], output: Tree, state: Tree, x: Any, batch_first: bool) -> tuple[Any, Any]:
+    """From the outputs' sequences and the final states, to what a scan of `x` returns."""
+    count = len(results) - state.count
+    outputs = results[:count]
+    if isinstance(x, PackedSequence):
+        outputs = [PackedSequence(each, *x[1:]) for each in outputs]
+    elif batch_first:
+        outputs = [each.transpose(0, 1) for each in outputs]
+    return output.filled(outputs), state.filled(results[count:])
 
 
 class CellCall:
     """Calls a cell with lists of tensors. It holds no tensor, and remembers the structure of the last results."""
 
-    def __init__(self, cell: Any, arguments: Arguments) -> None:
-        self.cell, self.input_tree, self.context_tree = cell, arguments.input_tree, arguments.context_tree
-        self.state_tree = self.output_tree = arguments.state_tree
+    def __init__(self, cell: Any, trees: Arguments | Signature) -> None:
+        self.cell, self.input_tree, self.context_tree = cell, trees.input_tree, trees.context_tree
+        self.state_tree = self.output_tree = trees.state_tree
 
     def __call__(
         self, inputs: list[Tensor], states: list[Tensor], contexts: list[Tensor]

@@ -54,9 +54,8 @@ def _explain_scan(
     if isinstance(compiled, Refusal):
         return Explanation("loop", str(compiled))
     assert compiled.program is not None
-    return Explanation(
-        "cpu", f"the cell is fused; it uses the {_C.instruction_set()} kernels", _outline(compiled.program)
-    )
+    kernels = f"; it uses the {_C.instruction_set()} kernels" if compiled.backend == "cpu" else ""
+    return Explanation(compiled.backend, f"the cell is fused{kernels}", _outline(compiled.program))
 
 
 def explain(layer: nn.Module, input: Any, hx: Any = None, *context: Any, **arguments: Any) -> Explanation:

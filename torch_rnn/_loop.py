@@ -29,12 +29,13 @@ class Positions:
         lengths: Lengths,
         mask: Any,
         reset: Any,
+        rows: int,
     ) -> None:
         self.packed, self.reverse, self.device = packed, reverse, first.device
         self.lengths: Tensor | None
         self.mask: Tensor | None
         self.shape = first.shape[: 1 if packed else 2]
-        self.steps, self.rows = (len(packed.batch_sizes), int(packed.batch_sizes[0])) if packed else self.shape
+        self.steps, self.rows = (packed.batch_sizes if packed else first).shape[0], rows
         self.lengths = None if lengths is None else self._checked_lengths(lengths_tensor(lengths))  # type: ignore[arg-type]
         self.mask, self.reset = (
             None if flags is None else self._checked_flags(name, flags, batch_first)
@@ -59,7 +60,7 @@ class Positions:
             axes = "batch, steps" if batch_first else "steps, batch"
             got = list(flags.shape) if isinstance(flags, Tensor) else type(flags).__name__
             raise ValueError(f"Scan: {name} must be a tensor of shape {shape} ({axes}), got {got}")
-        return self.pack((flags.t() if batch_first else flags).bool())
+        return self.pack((flags.t() if batch_first else flags).to(self.device, torch.bool))
 
     def places(self) -> Tensor:
         """Of each packed token: step × B + row."""

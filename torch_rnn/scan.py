@@ -1,6 +1,5 @@
 """Runs any cell that is written in Python over a sequence."""
 
-import contextlib
 import sys
 import traceback
 import warnings
@@ -10,19 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
+from torch_rnn import _scan_graph
 from torch_rnn._calls import Lengths, is_jit_tracing
-from torch_rnn._cell_calls import Arguments, CellCall
+from torch_rnn._cell_calls import Arguments, CellCall, Signature, nested_results
 from torch_rnn._compiler.compiling import Compiled, compile_cell
 from torch_rnn._compiler.graph import Refusal
 from torch_rnn._compiler.guards import Guards, is_users
+from torch_rnn._compiler.stand_ins import is_plain
 from torch_rnn._loop import Positions, run_loop
 from torch_rnn._torch import recording
 
 __all__ = ["Scan"]
 
-_BACKENDS = ("auto", "cpu", "loop")
+_BACKENDS = ("auto", "cpu", "stepwise", "loop")
 _MOST_TRACES = 8
 _TRANSFORMED = "torch.func and forward-mode AD need torch's own operators"
 
@@ -63,7 +63,7 @@ class Scan(nn.Module):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"Scan: {name} must be a bool, got {getattr(self, name)!r}")
         if self.backend not in _BACKENDS:
-            raise ValueError(f"Scan: backend must be 'auto', 'cpu' or 'loop', got {self.backend!r}")
+            raise ValueError(f"Scan: backend must be 'auto', 'cpu', 'stepwise' or 'loop', got {self.backend!r}")
 
     def extra_repr(self) -> str:
         defaults = {"batch_first": False, "reverse": False, "backend": "auto"}
@@ -80,18 +80,18 @@ class Scan(nn.Module):
         mask: Tensor | None = None,
         reset: Tensor | None = None,
     ) -> tuple[Any, Any]:
-        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
-            return torch.compiler.disable(self._run)(x, state, context, lengths, mask, reset)  # type: ignore[no-any-return]
+        if torch.compiler.is_dynamo_compiling():
+            return _scan_graph.call(self, x, state, context, lengths, mask, reset)
         return self._run(x, state, context, lengths, mask, reset)
+
+    _current = property(_scan_graph.Current)
 
     def _prepare(
         self, x: Any, state: Any, context: tuple[Any, ...], lengths: Lengths, mask: Any, reset: Any
     ) -> tuple[Arguments, Positions]:
         self._check_options()
         arguments = Arguments(self.cell, x, state, context, self.batch_first)
-        return arguments, Positions(
-            arguments.inputs[0], arguments.packed, self.batch_first, self.reverse, lengths, mask, reset
-        )
+        return arguments, arguments.positions(self.reverse, lengths, mask, reset)
 
     def _run(
         self, x: Any, state: Any, context: tuple[Any, ...], lengths: Lengths, mask: Any, reset: Any
@@ -101,42 +101,39 @@ class Scan(nn.Module):
         if isinstance(compiled, Compiled):
             assert compiled.program is not None
             assert compiled.call is not None
-            call, count = compiled.call, len(compiled.program.graph.outputs)
-            with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
-                results = compiled.program.run(arguments.inputs, arguments.states, arguments.contexts, slots, positions)
-            outputs, states = results[:count], results[count:]
+            call, results = compiled.call, compiled.program.run(arguments, slots, positions)
+            for owner, name in reversed(compiled.notes):
+                owner[name] = results.pop()
         else:
             self._warn_once(compiled)
             call = CellCall(self.cell, arguments)
             outputs, states = _run_cell_in_loop(call, arguments, positions)
+            results = outputs + states
             self._accept_own_changes(compiled, arguments)
-        if (packed := arguments.packed) is not None:
-            outputs = [PackedSequence(each, *packed[1:]) for each in outputs]  # type: ignore[misc]
-        elif self.batch_first:
-            outputs = [each.transpose(0, 1) for each in outputs]
-        return call.output_tree.filled(outputs), call.state_tree.filled(states)
+        return nested_results(results, call.output_tree, call.state_tree, x, self.batch_first)
 
     def _compiled_for(self, arguments: Arguments) -> tuple[Compiled | Refusal, list[Tensor]]:
         """A program with the cell's tensors, or why the loop must run."""
-        found, slots = (
-            (Refusal("backend='loop' asks for it"), []) if self.backend == "loop" else self._look_up(arguments)
-        )
-        if isinstance(found, Refusal) and self.backend == "cpu":
-            raise RuntimeError(f"Scan: backend='cpu' cannot run: {found}")
+        obstacle = "backend='loop' asks for it" if self.backend == "loop" else _obstacle_in(arguments)
+        found, slots = (Refusal(obstacle), []) if obstacle else self._look_up(arguments.signature())
+        if isinstance(found, Compiled):
+            if self.backend not in ("auto", found.backend):
+                found = Refusal(f"x is on {arguments.inputs[0].device}")
+            elif found.notes and recording.is_fake(arguments.inputs[0]):
+                found = Refusal(f"the cell assigns {found.notes[0][1]!r}, which a traced graph cannot")
+        if isinstance(found, Refusal) and self.backend not in ("auto", "loop"):
+            raise RuntimeError(f"Scan: backend={self.backend!r} cannot run: {found}")
         return found, slots
 
-    def _look_up(self, arguments: Arguments) -> tuple[Compiled | Refusal, list[Tensor]]:
-        if obstacle := _obstacle_in(arguments):
-            return Refusal(obstacle), []
-        memory = self._memory
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        key = arguments.key(), id(self.cell), torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+    def _look_up(self, signature: Signature) -> tuple[Compiled | Refusal, list[Tensor]]:
+        memory, key = self._memory, (signature, id(self.cell))
         for its_key, compiled in memory.traces:
             if its_key == key and (slots := compiled.check.tensors()) is not None:
                 return compiled.refusal or compiled, slots
-        compiled = compile_cell(self.cell, arguments)
-        memory.traces = [(key, compiled), *memory.traces[: _MOST_TRACES - 1]]
+        compiled = compile_cell(self.cell, signature)
         slots = compiled.check.tensors()
+        if compiled.refusal is None or not torch.compiler.is_exporting():  # whose fakes may be the only obstacle
+            memory.traces = [(key, compiled), *memory.traces[: _MOST_TRACES - 1]]
         if slots is None and compiled.refusal is None:
             return Refusal("the cell changed while it was traced"), []
         return compiled.refusal or compiled, slots or []
@@ -145,10 +142,10 @@ class Scan(nn.Module):
         """Or a cell that keeps changing itself is traced for each call. One that fills a cache gets a second try."""
         traces = self._memory.traces
         if len(traces) > 1 and traces[0][1].refusal is refusal and str(traces[1][1].refusal) == str(refusal):
-            traces[0][1].check = Guards(self.cell, arguments.constants).frozen()
+            traces[0][1].check = Guards(self.cell, arguments.signature().constants).frozen()
 
     def _warn_once(self, refusal: Refusal) -> None:
-        if self.backend == "loop" or refusal.reason == _TRANSFORMED or torch.compiler.is_compiling():
+        if self.backend == "loop" or refusal.reason == _TRANSFORMED:
             return
         given = self._memory.warnings
         if str(refusal) not in given:
@@ -166,14 +163,15 @@ def _frames_to_user() -> int:
 
 
 def _obstacle_in(arguments: Arguments) -> str | None:
-    if torch.compiler.is_compiling() or is_jit_tracing():
-        return "the call is being traced"
+    if is_jit_tracing():
+        return "TorchScript is tracing the call"
     if recording.is_transformed():
         return _TRANSFORMED
+    device = arguments.inputs[0].device
     for each in (*arguments.inputs, *arguments.states, *arguments.contexts):
-        if not each.is_cpu:
-            return f"cells are fused on the CPU only, and an argument is on {each.device}"
-        if type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided:
+        if each.device != device:
+            return f"x is on {device}, and another argument on {each.device}"
+        if not is_plain(each):
             return f"an argument is a {type(each).__name__} that is not a plain, dense tensor"
     return None
 

@@ -1,5 +1,6 @@
 """Computes nodes of a graph with torch, under ordinary autograd."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_rnn._compiler.graph import (
+    CPU,
     Columns,
+    Constant,
     Custom,
     Graph,
     Level,
@@ -22,6 +25,7 @@ from torch_rnn._compiler.graph import (
     as_range,
     replace_in,
 )
+from torch_rnn._torch import recording
 
 Take = Callable[[Tensor], Tensor]
 
@@ -34,8 +38,9 @@ def taking(units: Columns, size: int, axis: int = -1) -> Take:
             *[len(units) if each == axis % tensor.dim() else -1 for each in range(tensor.dim())]
         )
     if (evenly := as_range(units)) is None:
-        index = torch.tensor(units)
-        return lambda tensor: tensor.index_select(axis, index)
+        with recording.real_tensors():
+            index = Constant(torch.tensor(units, device="cpu"))
+        return lambda tensor: tensor.index_select(axis, index.on(tensor.device))
     where = (*([...] if axis < 0 else [slice(None)] * axis), slice(evenly.start, evenly.stop, evenly.step))
     return (lambda tensor: tensor) if len(evenly) == size else lambda tensor: tensor[where]
 
@@ -49,7 +54,7 @@ class Selection:
 
 
 class Selections(dict[int, Selection]):
-    """By the id of a tuple that the graph or the step holds, since hashing a long one takes longer than the rest of a call."""
+    """By the id of a tuple that the graph or the step holds: hashing a long one takes longer than a whole call."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
@@ -64,25 +69,43 @@ class Selections(dict[int, Selection]):
 class Weights(dict[Weight, Tensor]):
     """Each is computed when it is first asked for."""
 
-    def __init__(self, graph: Graph, slots: Sequence[Tensor]) -> None:
+    def __init__(self, graph: Graph, slots: Any, device: torch.device = CPU) -> None:
         super().__init__()
-        self.slots = slots
+        self.slots, self.device = slots, device
         for node in graph.nodes if graph.changes_weights else ():
             if isinstance(node, Weight):
                 self[node]
 
     def __missing__(self, node: Weight) -> Tensor:
         if node.slot is not None:
-            value = self.slots[node.slot]
+            value: Tensor = self.slots[node.slot]
+            if value.device != self.device:
+                value = value.to(self.device)
         else:
-            arguments, keywords = replace_in((node.arguments, node.keywords), Weight, self.__getitem__)
+            arguments, keywords = self.filled((node.arguments, node.keywords))
             value = node.function(*arguments, **keywords)
         self[node] = value
         return value
 
+    def filled(self, arguments: Any, operands: Sequence[Tensor] = ()) -> Any:
+        """A node's arguments, as this call has them."""
+
+        def of_this_call(each: Any) -> Any:
+            if isinstance(each, Operand):
+                return operands[each.index]
+            return (
+                self[each]
+                if isinstance(each, Weight)
+                else each.on(self.device)
+                if isinstance(each, Constant)
+                else self.device
+            )
+
+        return replace_in(arguments, (Operand, Weight, Constant, torch.device), of_this_call)
+
 
 class Evaluation:
-    """A node's tensor is [rows..., width], or [B, width] at the level of the context, which `spread` gives the others' axes."""
+    """A node's tensor is [rows..., width]. At the context's level it is [B, width], until `spread` gives it those."""
 
     def __init__(
         self,
@@ -122,7 +145,7 @@ class Evaluation:
         if isinstance(node, Pointwise):
             if node.name == "masked_fill" and isinstance(node.arguments["value"], Operand):  # which must have no axes
                 return torch.where(operands[1], operands[2], operands[0])
-            return node.operator(**replace_in(node.arguments, Operand, lambda each: operands[each.index]))  # type: ignore[no-any-return]
+            return node.operator(**self.weights.filled(node.arguments, operands))  # type: ignore[no-any-return]
         if isinstance(node, Product):
             x, matrix = operands[0].to(node.dtype), self.weights[node.matrix]
             bias = self.weights[node.bias] if node.bias else None
@@ -138,13 +161,8 @@ class Evaluation:
             return self._custom(node, operands)
         assert isinstance(node, Opaque)
         rows = operands[0].shape[:-1]
-        shaped = [each.reshape(rows.numel(), *shape) for each, shape in zip(operands, node.shapes, strict=True)]
-        arguments = replace_in(
-            node.arguments,
-            (Operand, Weight),
-            lambda each: self.weights[each] if isinstance(each, Weight) else shaped[each.index],
-        )
-        result = node.operator(**arguments)
+        shaped = [each.reshape(math.prod(rows), *shape) for each, shape in zip(operands, node.shapes, strict=True)]
+        result = node.operator(**self.weights.filled(node.arguments, shaped))
         return (result if node.result is None else result[node.result]).reshape(*rows, node.width)  # type: ignore[no-any-return]
 
     def _reduce(self, node: Reduction, x: Tensor) -> Tensor:

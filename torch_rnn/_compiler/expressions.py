@@ -129,9 +129,10 @@ def _of_power(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return b.eq(0).where(0, g * (b * a.pow(b - 1))), (a.eq(0) * (b >= 0)).where(0, g * (y * a.log()))
 
 
-# From the result's gradient g, the result y and the operands, with torch's choices at ties and edges. None is no gradient.
+# From the result's gradient g, the result y and the operands, with torch's choices at ties and edges. None is no
+# gradient.
 DERIVATIVES: dict[str, Callable[..., Sequence[Expr | None]] | None] = {
-    **dict.fromkeys(["sign", "floor", "ceil", "round", "trunc", "lt", "le", "eq", "ne", "sigmoid_grad", "tanh_grad"]),
+    **dict.fromkeys(["sign", "floor", "ceil", "round", "trunc", "lt", "le", "eq", "ne"]),
     **{op: lambda g, y, a, op=op: [g.pool.apply(op, g)] for op in ("neg", "to_float32", "to_float16", "to_bfloat16")},
     "abs": lambda g, y, a: [g * a.sign()],
     "sqrt": lambda g, y, a: [g / (2 * y)],
@@ -155,6 +156,8 @@ DERIVATIVES: dict[str, Callable[..., Sequence[Expr | None]] | None] = {
     "acosh": lambda g, y, a: [g / (a * a - 1).sqrt()],
     "atanh": lambda g, y, a: [g / (1 - a * a)],
     "relu": lambda g, y, a: [(y <= 0).where(0, g)],
+    "sigmoid_grad": lambda g, y, a, b: [g.sigmoid_grad(b), g * a * (1 - 2 * b)],
+    "tanh_grad": lambda g, y, a, b: [g.tanh_grad(b), -2 * g * b * a],
     "add": lambda g, y, a, b: [g, g],
     "sub": lambda g, y, a, b: [g, -g],
     "mul": lambda g, y, a, b: [g * b, g * a],

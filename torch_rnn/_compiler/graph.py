@@ -9,8 +9,27 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_rnn._torch import recording
+
 # Each unit of each node has a number in the graph. An operand lists those that it takes, in any order, of any nodes.
 Columns = tuple[int, ...]
+
+CPU = torch.device("cpu")  # a trace runs there, so among a node's arguments a device stands for that of the call
+
+
+class Constant:
+    """A tensor of the graph's own, for any device, real or fake."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.values, self.shape, self.dtype, self._copies = tensor.tolist(), tensor.shape, tensor.dtype, {CPU: tensor}
+
+    def on(self, device: torch.device) -> torch.Tensor:
+        if recording.is_faking():
+            return torch.tensor(self.values, dtype=self.dtype, device=device).view(self.shape)
+        if device not in self._copies:
+            with torch.inference_mode(False):
+                self._copies[device] = self._copies[CPU].to(device)
+        return self._copies[device]
 
 
 class Refusal(BaseException):

@@ -4,17 +4,20 @@ import argparse
 import collections
 import copy
 import functools
+import io
 import itertools
 import operator
+import pickle
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_rnn._compiler.graph import Refusal
+from torch_rnn._compiler.stand_ins import is_plain
 from torch_rnn._torch import recording
 
 MOST_ENTRIES = 50_000
@@ -37,7 +40,7 @@ def _is_users_module(name: str) -> bool:
 def _signature(tensor: Tensor) -> tuple[Any, ...]:
     if nn.parameter.is_lazy(tensor) or tensor.is_nested:
         return ()
-    return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_cpu
+    return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.device
 
 
 class _Entry:
@@ -63,12 +66,16 @@ class Guards:
         self._lengths: list[int] = []
         self._undo: list[tuple[Any, Any]] = []
         self._seen: dict[Any, Any] = {}
+        self._values_of: dict[int, Any] = {}  # each dict's view
         self._slots: dict[int, int] = {}  # by the tensor's id
         self._places: list[int] = []  # of each slot, among the entries
         self._twins: list[tuple[int, int]] = []  # slots that held one tensor
         self._pinned: dict[int, Tensor] = {}
         self._arrays: list[tuple[Any, Any]] = []
+        self._generators: list[tuple[Any, Any]] = []  # NumPy's, each with its state
         self.obstacle: Refusal | None = None
+        if random := getattr(sys.modules.get("numpy"), "__dict__", {}).get("random"):
+            self._inside(random.get_bit_generator())
         self._walk([*roots, *recording.global_hooks()])
 
     def slot_of(self, tensor: Tensor) -> int | None:
@@ -145,7 +152,7 @@ class Guards:
         kind, found = type(value), []
         if isinstance(value, dict):
             self._undo.append((value, list(value.items())))
-            found = self._watch(value.values())
+            found = self._watch(self._values_of.setdefault(id(value), value.values()))
             if found:
                 self._watch(value.keys())
         elif isinstance(value, (list, set, collections.deque, tuple)):
@@ -159,6 +166,7 @@ class Guards:
             return [value.func, value.args, value.keywords]
         elif isinstance(value, types.FunctionType):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                self._is_new(id(cell), cell)
                 found += self._watch_entry(
                     name,
                     functools.partial(getattr, cell, "cell_contents"),
@@ -171,7 +179,10 @@ class Guards:
             self._undo.append((value, list(vars(value).items())))
             named = dict(zip(vars(value), self._watch(vars(value).values()), strict=True))
             return [*value.__bases__, *(each for name, each in named.items() if name != "__annotations__")]
-        elif kind.__module__.startswith("numpy.random") or isinstance(value, Iterator):
+        elif kind.__module__.startswith("numpy.random"):
+            bits = getattr(value, "bit_generator", getattr(value, "_bit_generator", value))
+            self._generators.append((bits, pickle.dumps(bits.state)))
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):  # the watcher sees a file's use
             self.obstacle = Refusal(f"the cell refers to a {kind.__name__}, whose every use may give something else")
         elif kind.__name__ == "ndarray":
             self._arrays.append((value, value.copy()))
@@ -188,6 +199,20 @@ class Guards:
                         name, functools.partial(member.__get__, value), functools.partial(member.__set__, value)
                     )
         return found
+
+    def assigned_tensors(self) -> list[tuple[dict[Any, Any], Any]]:
+        """The dicts, such as a module's attributes, and their keys that hold another tensor than they did."""
+        return [
+            (owner, name)
+            for owner, saved in self._undo
+            if isinstance(owner, dict)
+            for name, value in owner.items()
+            if isinstance(value, Tensor) and not any(each is value for key, each in saved if key == name)
+        ]
+
+    def restore(self, owner: dict[Any, Any], name: Any) -> None:
+        saved = dict(next(saved for each, saved in self._undo if each is owner))
+        owner.pop(name) if name not in saved else owner.update({name: saved[name]})
 
     def undo(self) -> str | None:
         """Puts back whatever has changed since it was first seen, and returns the name of one such thing."""
@@ -218,23 +243,36 @@ class Guards:
         for array, saved in self._arrays:
             if array.tobytes() != saved.tobytes():
                 changed, array[...] = "an array", saved
+        for bits, state in self._generators:
+            if pickle.dumps(bits.state) != state:
+                changed, bits.state = "a generator of NumPy", pickle.loads(state)
         return changed
 
-    def frozen(self) -> "Check":
-        return Check(self)
+    def frozen(self, ignored: Sequence[tuple[dict[Any, Any], Any]] = ()) -> "Check":
+        """`ignored` are keys of dicts that may hold anything."""
+        starts = dict(zip(map(id, self._views), itertools.accumulate([0, *self._lengths]), strict=False))
+        places = {
+            starts[id(self._values_of[id(owner)])] + list(owner).index(name) for owner, name in ignored if name in owner
+        }
+        return Check(self, places)
 
 
 class Check:
     """It holds none of the cell's tensors, and takes others of the same sizes in their place."""
 
-    def __init__(self, guards: Guards) -> None:
+    def __init__(self, guards: Guards, ignored: set[int]) -> None:
+        """`ignored` are places among the entries."""
         self._views, self._lengths = list(guards._views), list(guards._lengths)
         self._is_tensor = [isinstance(each, Tensor) for each in guards._entries]
-        self._is_other = [not each for each in self._is_tensor]
+        self._is_other = [not each and place not in ignored for place, each in enumerate(self._is_tensor)]
+        self._is_checked = [place not in ignored for place in guards._places]
+        self.watched = set(guards._seen)  # the ids of the objects that it looks into, among other keys
         self._others = list(itertools.compress(guards._entries, self._is_other))
         tensors = list(itertools.compress(guards._entries, self._is_tensor))
+        tensors = list(itertools.compress(tensors, self._is_checked))
         self._types, self._signatures = list(map(type, tensors)), list(map(_signature, tensors))
-        self._twins, self._pinned, self._arrays = guards._twins, guards._pinned, copy.copy(guards._arrays)
+        self._twins = [pair for pair in guards._twins if all(self._is_checked[each] for each in pair)]
+        self._pinned, self._arrays = guards._pinned, copy.copy(guards._arrays)
 
     def tensors(self) -> list[Tensor] | None:
         """What each slot holds now, or None if the trace is out of date."""
@@ -246,12 +284,13 @@ class Check:
                 if now is not before and not (type(now) is type(before) and type(now) in NUMBERS and now == before):
                     return None
         tensors = list(itertools.compress(entries, self._is_tensor))
-        if list(map(type, tensors)) != self._types and not all(
-            type(each) in (Tensor, nn.Parameter) for each in tensors
+        checked = list(itertools.compress(tensors, self._is_checked))
+        if list(map(type, checked)) != self._types and not all(
+            isinstance(each, Tensor) and is_plain(each) for each in checked
         ):
             return None
         if (
-            list(map(_signature, tensors)) != self._signatures
+            list(map(_signature, checked)) != self._signatures
             or any(tensors[first] is not tensors[second] for first, second in self._twins)
             or not all(torch.equal(tensors[slot], values) for slot, values in self._pinned.items())
             or any(array.tobytes() != saved.tobytes() for array, saved in self._arrays)

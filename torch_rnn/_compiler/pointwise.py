@@ -1,12 +1,16 @@
 """ATen's pointwise operators in the engines' operations. Each takes its schema's arguments in order.
 
-A tensor is an `Expr`, a bool is 0 or 1, and a scalar is a Python number. Where an operator's derivative is not that of its
-formula at some edge, or would be less accurate, it has its own.
+A tensor is an `Expr`, a bool is 0 or 1, and a scalar is a Python number. Where an operator's derivative is not that of
+its formula at some edge, or would be less accurate, it has its own.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
+
+import torch
+import torch.nn.functional as F
 
 from torch_rnn._compiler.expressions import Expr, Term
 
@@ -15,14 +19,33 @@ def _with_slope(y: Expr, x: Expr, share: Callable[[Expr], Expr]) -> Expr:
     return y.with_gradient([x], lambda g: [share(g)])
 
 
+@functools.cache
+def _slope_at_zero(function: Callable[..., torch.Tensor], *others: float, as_tensors: bool = False) -> float:
+    """Releases of torch differ in who takes the gradient at some ties."""
+    with torch.enable_grad():
+        x = torch.zeros((), dtype=torch.float64, device="cpu", requires_grad=True)
+        y = function(x, *(x.new_tensor(each) if as_tensors else each for each in others))
+        return float(torch.autograd.grad(y, x)[0])
+
+
 def _is_nan(x: Expr) -> Expr:
     return x.ne(x)
 
 
+def _both(a: Term, b: Term) -> tuple[Expr, Expr]:
+    """One may be a number."""
+    pool = next(each.pool for each in (a, b) if isinstance(each, Expr))
+    return pool.of(a), pool.of(b)
+
+
+def _reciprocal_root(x: Expr) -> Expr:
+    y = 1 / x.sqrt()
+    return _with_slope(y, x, lambda g: g * (-0.5 * (y * y * y)))
+
+
 def _power(x: Term, exponent: Term) -> Expr:
-    if not isinstance(x, Expr):
-        return exponent.pool.apply("pow", x, exponent)  # type: ignore[union-attr]
-    if isinstance(exponent, Expr):
+    if isinstance(exponent, Expr) or not isinstance(x, Expr):
+        x, exponent = _both(x, exponent)
         return x.pow(exponent)
     plain: dict[float, Callable[[], Expr]] = {
         0: lambda: x.pool.of(1),
@@ -42,13 +65,65 @@ def _power(x: Term, exponent: Term) -> Expr:
 def _clamp(x: Expr, low: Term | None, high: Term | None) -> Expr:
     y = x if low is None else x.maximum(low)
     y = y if high is None else y.minimum(high)
+    at_edge = _slope_at_zero(torch.clamp, 0, as_tensors=isinstance(low, Expr) or isinstance(high, Expr))
+    if at_edge == 0.5 and (low is None or high is None):
+        return y
     a, b = (x.pool.of(default if bound is None else bound) for bound, default in ((low, -math.inf), (high, math.inf)))
 
     def shares(g: Expr) -> list[Expr]:
-        inside = x >= a if high is None else x <= b if low is None else (x >= a) * (x <= b)
+        if at_edge == 0.5:
+            ordered, half = a < b, g * 0.5
+            own = (x < a).maximum(x > b).where(0, (x.eq(a).maximum(x.eq(b)) * ordered).where(half, g))
+            of_low, of_high = (x < a).where(g, x.eq(a).where(half, 0)), (x > b).where(g, x.eq(b).where(half, 0))
+            return [own, ordered.where(of_low, 0), ordered.where(of_high, (b < a).maximum(x > b).where(g, 0))]
+        above, below = (x >= a, x <= b) if at_edge == 1 else (x > a, x < b)
+        inside = above if high is None else below if low is None else above * below
         return [inside.where(g, 0), ((x < a) * (a < b)).where(g, 0), (x > b).maximum(b < a).where(g, 0)]
 
     return y.with_gradient([x, a, b], shares)
+
+
+def _ignoring_nan(a: Expr, b: Expr, a_wins: Expr) -> Expr:
+    takes_a, at_tie = a_wins.maximum(_is_nan(b)), _slope_at_zero(torch.fmax, 0, as_tensors=True)
+
+    def shares(g: Expr) -> list[Expr]:
+        return [a.eq(b).where(g * at_tie, takes_a.where(g, 0)), a.eq(b).where(g * (1 - at_tie), takes_a.where(0, g))]
+
+    return takes_a.where(a, b).with_gradient([a, b], shares)
+
+
+def _hypot(a: Expr, b: Expr) -> Expr:
+    """Without the squares' overflow."""
+    large, small = a.abs().maximum(b.abs()), a.abs().minimum(b.abs())
+    ratio = large.eq(0).where(0, small / large)
+    y = a.abs().eq(math.inf).maximum(b.abs().eq(math.inf)).where(math.inf, large * (1 + ratio * ratio).sqrt())
+    return y.with_gradient([a, b], lambda g: [g * a / y, g * b / y])
+
+
+def _sign_bit(x: Expr) -> Expr:
+    return (x < 0).maximum(1 / x < 0)
+
+
+def _copy_sign(x: Expr, other: Term) -> Expr:
+    return _sign_bit(x.pool.of(other)).where(-x.abs(), x.abs())
+
+
+def _sinc(x: Expr) -> Expr:
+    angle = x * math.pi
+    y = x.eq(0).where(1, angle.sin() / angle)
+    return _with_slope(
+        y, x, lambda g: (x * angle).eq(0).where(0, g * (angle * angle.cos() - angle.sin()) / (x * angle))
+    )
+
+
+def _prelu(x: Expr, slope: Expr) -> Expr:
+    y = (x > 0).where(x, x * slope)
+    return y.with_gradient([x, slope], lambda g: [(x > 0).where(g, g * slope), (x > 0).where(0, g * x)])
+
+
+def _mish(x: Expr) -> Expr:
+    gate = _softplus(x).tanh()
+    return _with_slope(x * gate, x, lambda g: g * (gate + x * (x.sigmoid() * (1 - gate * gate))))
 
 
 def _lerp(a: Expr, b: Expr, share: Term) -> Expr:
@@ -58,8 +133,7 @@ def _lerp(a: Expr, b: Expr, share: Term) -> Expr:
 
 
 def _remainder(a: Term, b: Term) -> Expr:
-    pool = (a if isinstance(a, Expr) else b).pool  # type: ignore[union-attr]
-    x, divisor = pool.of(a), pool.of(b)
+    x, divisor = _both(a, b)
     rest = x.fmod(divisor)
     y = (rest.ne(0) * (rest < 0).ne(divisor < 0)).where(rest + divisor, rest)
     return y.with_gradient([x, divisor], lambda g: [g, -g * _floor_divide(x, divisor)])
@@ -106,7 +180,8 @@ def _silu(x: Expr) -> Expr:
 
 
 def _hard_sigmoid(x: Expr) -> Expr:
-    return _with_slope((x + 3).maximum(0).minimum(6) / 6, x, lambda g: ((x > -3) * (x < 3)).where(g / 6, 0))
+    y, slope = (x + 3).maximum(0).minimum(6) / 6, _slope_at_zero(F.hardsigmoid)  # which may have float32's bits
+    return _with_slope(y, x, lambda g: ((x > -3) * (x < 3)).where(g * slope, 0))
 
 
 def _hard_swish(x: Expr) -> Expr:
@@ -131,8 +206,8 @@ def _logit(x: Expr, margin: float | None) -> Expr:
     )
 
 
-def _x_log_y(x: Expr, other: Term) -> Expr:
-    y = x.pool.of(other)
+def _x_log_y(a: Term, b: Term) -> Expr:
+    x, y = _both(a, b)
     value = (x.eq(0) * y.eq(y)).where(0, x * y.log())
     return value.with_gradient([x, y], lambda g: [(x.eq(0) * (y <= 0)).where(0, g * y.log()), g * x / y])
 
@@ -154,20 +229,11 @@ def _same(op: str) -> Callable[..., Expr]:
     return lambda x, *others: x.pool.apply(op, x, *others)
 
 
+_OWN = """neg abs sign sqrt exp expm1 log log1p sin cos tan tanh sigmoid erf erfc atan asin acos sinh cosh asinh acosh
+atanh floor ceil trunc relu mul minimum maximum fmod atan2 where lt le eq ne"""
+
 OPERATORS: dict[str, Callable[..., Expr]] = {
-    **{
-        op: _same(op)
-        for op in ("neg", "abs", "sign", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh")
-    },
-    **{
-        op: _same(op)
-        for op in ("sigmoid", "erf", "erfc", "atan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh")
-    },
-    **{
-        op: _same(op)
-        for op in ("floor", "ceil", "trunc", "relu", "mul", "minimum", "maximum", "fmod", "atan2", "where")
-    },
-    **{op: _same(op) for op in ("lt", "le", "eq", "ne")},
+    **{op: _same(op) for op in _OWN.split()},
     "gt": lambda a, b: a > b,
     "ge": lambda a, b: a >= b,
     "add": lambda a, b, alpha=1: a + b * alpha,
@@ -181,8 +247,13 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "lerp": _lerp,
     "pow": _power,
     "reciprocal": lambda x: _power(x, -1),
-    "rsqrt": lambda x: _power(x, -0.5),
-    "hypot": lambda a, b: (a * a + b * b).sqrt(),
+    "rsqrt": _reciprocal_root,
+    "hypot": _hypot,
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
+    "sinc": _sinc,
+    "signbit": _sign_bit,
+    "copysign": _copy_sign,
     "exp2": lambda x: _power(2, x),
     "log2": lambda x: x.log() / math.log(2),
     "log10": lambda x: x.log() / math.log(10),
@@ -193,8 +264,8 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "round": _round,
     "frac": lambda x: x - x.trunc(),
     "heaviside": lambda x, at_zero: x.eq(0).where(at_zero, x > 0).detach(),
-    "fmax": lambda a, b: (a >= b).maximum(_is_nan(b)).where(a, b),
-    "fmin": lambda a, b: (a <= b).maximum(_is_nan(b)).where(a, b),
+    "fmax": lambda a, b: _ignoring_nan(a, b, a >= b),
+    "fmin": lambda a, b: _ignoring_nan(a, b, a <= b),
     "clamp": _clamp,
     "clamp_min": lambda x, low: _clamp(x, low, None),
     "clamp_max": lambda x, high: _clamp(x, None, high),
@@ -215,9 +286,9 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
     "gelu": _gelu,
     "silu": _silu,
-    "mish": lambda x: x * _softplus(x).tanh(),
+    "mish": _mish,
     "leaky_relu": lambda x, slope: (x > 0).where(x, x * slope),
-    "_prelu_kernel": lambda x, slope: (x > 0).where(x, x * slope),
+    "_prelu_kernel": _prelu,
     "threshold": lambda x, bound, value: (x <= bound).where(value, x),
     "hardtanh": _hard_tanh,
     "hardsigmoid": _hard_sigmoid,
@@ -227,6 +298,7 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     # Custom derivatives call these.
     "sigmoid_backward": _same("sigmoid_grad"),
     "tanh_backward": _same("tanh_grad"),
+    "threshold_backward": lambda g, x, bound: (x <= bound).where(0, g),
 }
 
 # On bools, by the name of what they do there.

@@ -1,13 +1,15 @@
 """A compiled cell, and what one call of it does around the engine."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_rnn._cell_calls import Arguments, autocast_on
 from torch_rnn._compiler.evaluation import Evaluation, Selections, Take, Weights, taking
-from torch_rnn._compiler.graph import Graph, Level, Node, Source, Weight, leaves_in
+from torch_rnn._compiler.graph import Graph, Level, Node, Refusal, Source, Weight, leaves_in
 from torch_rnn._compiler.phases import Scheduler
 from torch_rnn._compiler.pieces import Pieces, Taken
 from torch_rnn._compiler.sorting import Sorting, is_integer
@@ -15,6 +17,7 @@ from torch_rnn._loop import Positions, run_loop
 from torch_rnn._torch import recording
 
 _SCAN_STEP = torch.ops.torch_rnn._scan_step.default
+_EXPLAIN_STEP = torch.ops.torch_rnn._explain_step.default
 
 
 def _widest_dtype(graph: Graph) -> torch.dtype:
@@ -41,7 +44,7 @@ def _taker(taken: Taken) -> Take:
 
 
 def _flat(tensor: Tensor, axes: int) -> Tensor:
-    return tensor if tensor.dim() == axes + 1 else tensor.reshape(*tensor.shape[:axes], tensor.shape[axes:].numel())
+    return tensor if tensor.dim() == axes + 1 else tensor.reshape(*tensor.shape[:axes], math.prod(tensor.shape[axes:]))
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -72,6 +75,16 @@ class Program:
         self.computes_in_torch = None in self.output_places or any(node.level == Level.INPUT for node in self.in_torch)
         self.slots = [node.slot for node in graph.nodes if isinstance(node, Weight) and node.slot is not None]
 
+    def backend_on(self, device: torch.device) -> str:
+        """Has the engine read the step, and on a GPU try it."""
+        try:
+            backend, obstacle = _EXPLAIN_STEP(torch.empty(0, dtype=self.dtype, device=device), self.step.text)
+        except ValueError as error:
+            raise Refusal(str(error).removeprefix("Scan: ")) from error
+        if obstacle:
+            raise Refusal(obstacle)
+        return str(backend)
+
     def weights_in_torch(self) -> list[Node]:
         """Those that the step's weights are computed by."""
         found, waiting = set(), [taken.node for taken in self.step.weights]
@@ -95,22 +108,23 @@ class Program:
             )
         return shaped
 
-    def run(
-        self,
-        inputs: list[Tensor],
-        states: list[Tensor],
-        contexts: list[Tensor],
-        slots: list[Tensor],
-        positions: Positions,
-    ) -> list[Tensor]:
-        """Returns the sequences of the outputs, and then the final states."""
-        inputs = [_flat(each, len(positions.shape)) for each in inputs]
+    def run(self, arguments: Arguments, slots: Any, positions: Positions) -> list[Tensor]:
+        """Returns the sequences of the outputs, and then the final states. `slots` has the cell's tensors by number."""
+        if autocast_on(device := positions.device) is not None:  # the graph has its casts
+            with torch.autocast(device.type, enabled=False):
+                return self.run(arguments, slots, positions)
+        inputs = [_flat(each, len(positions.shape)) for each in arguments.inputs]
         for node in self.noise:
-            fill, arguments = node.draw
-            inputs.append(fill(torch.empty(*positions.shape, node.width, dtype=node.dtype), *arguments))
-        states, contexts = [_flat(each, 1) for each in states], [_flat(each, 1) for each in contexts]
-        results = self._run_fused(inputs, states, contexts, Weights(self.graph, slots), positions)
-        if any(each.requires_grad for each in results):
+            fill, parameters = node.draw
+            inputs.append(fill(torch.empty(*positions.shape, node.width, dtype=node.dtype, device=device), *parameters))
+        states, contexts = (
+            [_flat(each, 1) for each in arguments.states],
+            [_flat(each, 1) for each in arguments.contexts],
+        )
+        for like in self.results[len(self.graph.outputs) + len(states) :]:
+            states.append(torch.zeros(positions.rows, like.numel(), dtype=like.dtype, device=device))
+        results = self._run_fused(inputs, states, contexts, Weights(self.graph, slots, device), positions)
+        if any(each.requires_grad for each in results) and not recording.is_fake(results[0]):
             replay = _Replay(self, positions, len(inputs), len(states), len(contexts))
             results = list(
                 _Twice.apply(replay, *results, *inputs, *states, *contexts, *(slots[each] for each in self.slots))
@@ -125,7 +139,10 @@ class Program:
         evaluation = Evaluation(self.selections, weights, known, tokens.spread, tokens.shape, positions.rows)
         given: list[Tensor] = []
         for columns in self.step.inputs:
-            rows = tokens.put(evaluation.columns(columns)) if columns else torch.zeros(1).expand(*positions.shape, 1)
+            if columns:
+                rows = tokens.put(evaluation.columns(columns))
+            else:
+                rows = torch.zeros(1, device=positions.device).expand(*positions.shape, 1)
             given.append(rows if rows.dtype == torch.bool and given else _cast(rows, self.dtype))
         packed = positions.packed
         results = _SCAN_STEP(
@@ -161,7 +178,7 @@ class Program:
         positions: Positions,
     ) -> list[Tensor]:
         """The same with torch's operators, a step at a time."""
-        weights = Weights(self.graph, slots)
+        weights = Weights(self.graph, slots, positions.device)
 
         def advance(inputs: list[Tensor], states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             step = Evaluation(
@@ -181,29 +198,40 @@ class Program:
 
 
 class _Tokens:
-    """The positions that torch works on. If it computes anything, skipped ones are left out, with their NaN."""
+    """The positions that torch works on. If it computes anything, skipped ones are left out, with their NaN.
+
+    A trace or a GPU cannot wait to learn how many those are. There a real token takes the place of each.
+    """
 
     def __init__(self, positions: Positions, computes: bool) -> None:
-        self.positions = positions
+        self.positions, self.count = positions, math.prod(positions.shape)
+        self.index: Tensor | None = None
+        self.active: Tensor | None = None  # [count, 1], if skipped tokens are replaced
         active = positions.active() if computes else None
-        self.index = None if active is None else active.flatten().nonzero()[:, 0]
+        if active is not None and active.is_cpu and not recording.is_fake(active):
+            self.index = active.flatten().nonzero()[:, 0]
+        elif active is not None and self.count > 0:
+            self.active, places = active.reshape(-1, 1), torch.arange(self.count, device=active.device)
+            self.index = torch.where(self.active[:, 0], places, self.active.byte().argmax())
         self.shape = positions.shape if self.index is None else self.index.shape
 
     def take(self, sequence: Tensor) -> Tensor:
-        return sequence if self.index is None else sequence.flatten(0, -2).index_select(0, self.index)
+        rows = sequence if self.index is None else sequence.flatten(0, -2).index_select(0, self.index)
+        return rows if self.active is None else rows.masked_fill(~self.active.any(), 0)
 
     def put(self, rows: Tensor) -> Tensor:
         if self.index is None:
             return rows
-        shape = self.positions.shape
-        return (
-            rows.new_zeros(shape.numel(), rows.shape[-1]).index_copy_(0, self.index, rows).view(*shape, rows.shape[-1])
-        )
+        if self.active is None:
+            rows = rows.new_zeros(self.count, rows.shape[-1]).index_copy_(0, self.index, rows)
+        else:
+            rows = rows.masked_fill(~self.active, 0)
+        return rows.reshape(*self.positions.shape, rows.shape[-1])
 
     def spread(self, context: Tensor) -> Tensor:
         if self.index is None and not self.positions.packed:
             return context.expand(*self.shape, -1)
-        places = self.positions.places() if self.positions.packed else torch.arange(self.positions.shape.numel())
+        places = self.positions.places() if self.positions.packed else torch.arange(self.count, device=context.device)
         return context.index_select(0, (places if self.index is None else places[self.index]) % self.positions.rows)
 
 
@@ -213,7 +241,7 @@ class _Replay:
 
     def gradients(self, operands: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
         wants_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with torch.enable_grad(), torch.autocast(self.positions.device.type, enabled=False):
             aliases = [each.view_as(each) for each in operands]  # each gets its own gradient, even where two are one
             rest = iter(aliases)
             inputs, states, contexts = ([next(rest) for _ in range(count)] for count in self.counts)

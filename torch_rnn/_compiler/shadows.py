@@ -1,7 +1,7 @@
-"""Builds a graph from *shadows*: integer tensors that say, for each element of a real one, which unit of which row it is.
+"""Builds a graph from *shadows*: integer tensors that name the unit and the row of each element of a real one.
 
-Whatever only moves elements is simply done to the shadows. So every way of slicing, joining and reshaping is understood,
-and any operation that would mix rows shows.
+Whatever only moves elements is simply done to the shadows. So every way of slicing, joining and reshaping is
+understood, and any operation that would mix rows shows.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from torch_rnn._compiler.graph import (
+    CPU,
     Columns,
+    Constant,
     Graph,
     Level,
     Node,
@@ -111,11 +113,12 @@ class Shadows:
         self.add(node, *used)
         return node
 
+    def filled(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Weight:
+        keywords = {"dtype": dtype, "device": CPU}
+        return self.weight(torch.full, shape, value, shape=shape, dtype=dtype, keywords=keywords, constant=float(value))
+
     def constant(self, value: float, dtype: torch.dtype) -> Shadow:
-        node = self.weight(
-            torch.full, (), value, shape=(), dtype=dtype, keywords={"dtype": dtype}, constant=float(value)
-        )
-        return self.of_weight(node)
+        return self.of_weight(self.filled((), value, dtype))
 
     def of_weight(self, node: Weight) -> Shadow:
         return Shadow(torch.arange(node.first, node.first + node.width).view(node.shape) * ROWS + ANY_ROW, node.dtype)
@@ -251,12 +254,12 @@ class Shadows:
             if matrices.function is aten.t.default:
                 return matrices.arguments[0]  # type: ignore[no-any-return]
             return self.weight(aten.t.default, matrices, shape=(units, depth))
-        chosen = slice(None) if groups and used == list(range(groups[0])) else torch.tensor(used)
+        chosen = slice(None) if groups and used == list(range(groups[0])) else Constant(torch.tensor(used))
 
-        def stack_blocks(tensor: Tensor) -> Tensor:
+        def stack_blocks(tensor: Tensor, chosen: Any) -> Tensor:
             return tensor.reshape(-1, depth, units)[chosen].transpose(1, 2).reshape(-1, depth)
 
-        return self.weight(stack_blocks, matrices, shape=(len(used) * units, depth))
+        return self.weight(stack_blocks, matrices, chosen, shape=(len(used) * units, depth))
 
     def _taken(self, columns: Tensor, shape: tuple[int, int]) -> Weight:
         """These units of one weight."""
@@ -274,8 +277,10 @@ class Shadows:
         )
         is_view = fits and torch.equal(torch.arange(node.width).as_strided(index.shape, strides, start), index)
 
-        def take_blocks(tensor: Tensor) -> Tensor:
-            flat = tensor.contiguous().view(-1)
-            return (flat[start:].as_strided(index.shape, strides) if is_view else flat[index]).reshape(shape)
+        sizes = index.shape
 
-        return self.weight(take_blocks, node, shape=shape)
+        def take_blocks(tensor: Tensor, places: Tensor | None) -> Tensor:
+            flat = tensor.contiguous().view(-1)
+            return (flat[start:].as_strided(sizes, strides) if places is None else flat[places]).reshape(shape)
+
+        return self.weight(take_blocks, node, None if is_view else Constant(index), shape=shape)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_rnn._compiler.graph import Columns, Level, Refusal, Source, Weight, leaves_in, replace_in
+from torch_rnn._compiler.graph import Columns, Constant, Level, Refusal, Source, Weight, leaves_in, replace_in
 from torch_rnn._compiler.guards import Guards, is_users
 from torch_rnn._compiler.rules import Rules
 from torch_rnn._compiler.shadows import Rows, Shadow, Shadows
+from torch_rnn._compiler.stand_ins import StandIns, has_values
 from torch_rnn._library import LAYER_OPERATORS, STEP_OPERATORS
 from torch_rnn._torch import recording
 from torch_rnn._torch.recording import name_of, storage_of
@@ -43,11 +44,15 @@ def _key(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class Tracer(TorchFunctionMode):
-    """A tensor with rows has a shadow of its whole storage, so views and changes in place need no rule. Any other is a weight."""
+    """A tensor with rows has a shadow of its whole storage, so views and changes in place need no rule.
 
-    def __init__(self, batch: int, guards: Guards, inputs: int) -> None:
+    Any other tensor is a weight.
+    """
+
+    def __init__(self, batch: int, guards: Guards, stand_ins: StandIns, inputs: int) -> None:
         super().__init__()
-        self.shadows, self.guards = Shadows(batch), guards
+        self.shadows, self.guards, self.stand_ins = Shadows(batch), guards, stand_ins
+        self.sum_over_rows: Any = None  # in a custom backward, what takes the place of a sum
         self.graph, self.rules = self.shadows.graph, Rules(self.shadows, self._pin, inputs)
         self.made: list[Tensor] = []  # alive, so that no two have had one address
         self.is_paused = False
@@ -91,6 +96,11 @@ class Tracer(TorchFunctionMode):
     def has_rows(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._storages
 
+    def separate(self, tensor: Tensor) -> None:
+        """Gives it a storage of its own, where it may be a view of another."""
+        self.made.append(tensor.data)
+        tensor.data = tensor.data.clone()
+
     def _ids(self, tensor: Tensor) -> Tensor:
         ids, dtype = self._storages[storage_of(tensor)]
         if dtype != tensor.dtype:
@@ -113,13 +123,11 @@ class Tracer(TorchFunctionMode):
     def _weight(self, tensor: Tensor) -> Weight:
         if (node := self._weights.get(id(tensor))) is not None and node.shape == tensor.shape:
             return node
-        slot = self.guards.slot_of(tensor)
+        slot = self.guards.slot_of(original := self.stand_ins.original(tensor))
         if slot is None and (node := self._weights.get(_key(tensor))) is not None:
             return node
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or not tensor.is_cpu:
-            raise Refusal(f"the cell holds a {type(tensor).__name__} that is not a plain, dense tensor on the CPU")
         if slot is None:
-            slot = self.guards.capture(tensor)
+            slot = self.guards.capture(original)
         node = Weight(
             name="weight",
             width=tensor.numel(),
@@ -133,6 +141,7 @@ class Tracer(TorchFunctionMode):
 
     def meaning(self, tensor: Tensor, tracks: bool | None = None) -> Shadow | Weight:
         """What a tensor stands for in an operator, which `tracks` gradients if grad mode is on."""
+        tensor = self.stand_ins.of(tensor)
         has_gradient = tensor.requires_grad and (torch.is_grad_enabled() if tracks is None else tracks)
         if has_gradient and tensor.grad_fn is not None and tensor.grad_fn not in self.finished_functions:
             is_custom = recording.function_of(tensor.grad_fn) is not None or "CppNode" in tensor.grad_fn.name()
@@ -162,6 +171,8 @@ class Tracer(TorchFunctionMode):
         while waiting:
             each = waiting.pop()
             if each.slot is not None:
+                if not has_values(self.stand_ins.original(self._values[each])):
+                    raise Refusal("the cell indexes with a tensor whose values a trace or the meta device hides")
                 self.guards.pin(each.slot)
             waiting += leaves_in((each.arguments, each.keywords), Weight)
         return self._values[node]
@@ -176,8 +187,24 @@ class Tracer(TorchFunctionMode):
             raise Refusal(f"{name} acts on autograd's graph of a single step", users_line())
         if name == "__set__":
             raise Refusal("an attribute of a tensor, such as .data, is assigned", users_line())
+        with self.paused(), self._located():
+            args, kwargs = self.stand_ins.call(name, args, kwargs)
+        try:
+            return self._call(function, name, args, kwargs)
+        except Refusal as refusal:  # it names ATen's operator, which the user may never have heard of
+            if name.strip("_") not in refusal.reason and not name.startswith("__"):
+                refusal.reason += f", in {name}"
+            raise
+
+    def _call(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if function is Tensor.cuda:
+            return args[0]
         if function in (*LAYER_OPERATORS.values(), *STEP_OPERATORS.values()):
             return function(*args, **kwargs | {"backend": "composite"})
+        if function is torch.lstm and not isinstance(args[1], Tensor):  # which would be one operator of oneDNN
+            return _unfused_lstm(*args)
+        if name == "sum" and self.sum_over_rows is not None and self.has_rows(args[0]):
+            return self.sum_over_rows(*args, **kwargs)
         if function is torch.nn.functional.one_hot:
             index, classes = (*args, *kwargs.values(), -1)[:2]
             if self.has_rows(index) and classes > 0:
@@ -200,7 +227,7 @@ class Tracer(TorchFunctionMode):
         if self.is_paused:
             return operator(*args, **kwargs)
         with self.paused(), self._located():
-            results = self._record(operator, args, kwargs)
+            results = self._record(operator, *replace_in((args, kwargs), Tensor, self.stand_ins.of))
         self.made += leaves_in(results, Tensor)
         return results
 
@@ -280,7 +307,7 @@ class Tracer(TorchFunctionMode):
         if fill is not None or is_random:
             return self._record_factory(result, arguments.get(fill, fill or 0), DRAWS.get(name))  # type: ignore[arg-type]
         if name == "lift_fresh":
-            node = self.shadows.weight(Tensor.clone, result.clone(), shape=result.shape, dtype=result.dtype)
+            node = self.shadows.weight(Tensor.clone, Constant(result.clone()), shape=result.shape, dtype=result.dtype)
             node.constant = float(result) if result.numel() == 1 else None
             self.give_weight(result, node)
             self._changeable.add(storage_of(result))
@@ -310,19 +337,7 @@ class Tracer(TorchFunctionMode):
     def _record_factory(self, result: Tensor, value: float, draw: Any) -> Tensor:
         result.fill_(value)
         if self.shadows.batch_axis(result.shape) is None:
-            keywords = {"dtype": result.dtype}
-            self.give_weight(
-                result,
-                self.shadows.weight(
-                    torch.full,
-                    result.shape,
-                    value,
-                    shape=result.shape,
-                    dtype=result.dtype,
-                    keywords=keywords,
-                    constant=float(value),
-                ),
-            )
+            self.give_weight(result, self.shadows.filled(result.shape, value, result.dtype))
             self._changeable.add(storage_of(result))
             return result
         shadow = self.shadows.with_rows(self.shadows.constant(value, result.dtype), result.shape)
@@ -338,6 +353,13 @@ class Tracer(TorchFunctionMode):
         spread = weight.moved(lambda ids: operator(**arguments | {"self": ids}))
         self.give_shadow(result, self.shadows.with_rows(spread, result.shape))
         return result  # type: ignore[no-any-return]
+
+
+def _unfused_lstm(x: Tensor, states: Any, weights: Any, *options: Any) -> tuple[Tensor, ...]:
+    names = "bias", "num_layers", "dropout", "training", "bidirectional", "batch_first"
+    projection = states[0].shape[-1] if states[0].shape[-1] != states[1].shape[-1] else 0
+    keywords = dict(zip(names, options, strict=True), proj_size=projection, backend="composite")
+    return tuple(LAYER_OPERATORS["lstm"](x, states, weights, **keywords))
 
 
 def _one_of(operator: Any, index: int) -> Any:

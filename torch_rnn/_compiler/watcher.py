@@ -1,20 +1,21 @@
-"""Follows Python's own calls during a trace: for what the cell's code refers to, its side effects, and custom derivatives."""
+"""Follows Python's own calls in a trace: for what the cell's code refers to, side effects, and custom derivatives."""
 
 import inspect
 import random
+import traceback
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_rnn._compiler.graph import Custom, Gradient, Level, Pointwise, Refusal, replace_in
+from torch_rnn._compiler.graph import Columns, Custom, Gradient, Level, Node, Pointwise, Refusal, replace_in
 from torch_rnn._compiler.guards import is_users
 from torch_rnn._compiler.shadows import Rows, Shadow
 from torch_rnn._compiler.tracer import Tracer, users_line
 from torch_rnn._torch import recording
 
-EFFECTS = {"print", "open", "input", "write"}
+EFFECTS = {"print", "open", "input", "write", "read", "readline"}
 
 
 def _arguments_of(frame: FrameType) -> list[Any]:
@@ -24,8 +25,48 @@ def _arguments_of(frame: FrameType) -> list[Any]:
     return values[1:] if values and isinstance(values[0], torch.autograd.function.FunctionCtx) else values
 
 
+def _is_in_dispatch(frame: FrameType) -> bool:
+    """As when autograd saves a function's result."""
+    return any(each.f_code.co_name == "__torch_dispatch__" for each, _ in traceback.walk_stack(frame))
+
+
+class _SumsOverRows:
+    """In a custom backward, a sum over the batch is left out, as it is if autograd reduces a weight's gradient itself.
+
+    That is right if the sum is then only scaled, and given to a weight that is spread along the same axes.
+    """
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self._shapes: dict[Node, list[int]] = {}  # that each sum would have, with its axes kept
+
+    def __call__(self, x: Tensor, dim: Any = None, keepdim: bool = False, **keywords: Any) -> Tensor:
+        axes = {axis % x.dim() for axis in ([dim] if isinstance(dim, int) else dim or range(x.dim()))}
+        if self.tracer.shadows.batch_axis(x.shape) not in axes or keywords:
+            return x.sum(dim, keepdim, **keywords)
+        terms = x * 1
+        self._shapes[self.tracer.graph.nodes[-1]] = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        return terms
+
+    def suit(self, share: Columns, argument: Tensor) -> bool:
+        graph = self.tracer.graph
+        while self._shapes.keys() & graph.ancestors(share):
+            node = graph.node_of(share[0])
+            if share != node.columns or self.tracer.has_rows(argument):
+                return False
+            if (shape := self._shapes.get(node)) is not None:
+                is_alike = shape == [1] * (len(shape) - argument.dim()) + list(argument.shape)
+                return is_alike and not self._shapes.keys() & graph.ancestors(*node.operands)
+            with_rows = [each for each in node.operands if graph.level_of(each) > Level.WEIGHT]
+            is_scaled = node.name in ("neg", "mul") or (node.name == "div" and with_rows == [node.operands[0]])
+            if not is_scaled or len(with_rows) != 1 or node.arguments.get("rounding_mode"):  # type: ignore[attr-defined]
+                return False
+            share = with_rows[0]
+        return True
+
+
 class Watcher:
-    """A profile function. `apply` is a C function under any name, so a custom function is known by its effect on autograd."""
+    """A profile function. `apply` is a C function under any name, so it is known by its effect on autograd."""
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
@@ -34,7 +75,7 @@ class Watcher:
     def __call__(self, frame: FrameType, event: str, callee: Any) -> None:
         if self.tracer.is_paused:
             return
-        if self._function is not None and not recording.is_in_custom_forward():
+        if self._function is not None and not recording.is_in_custom_forward() and not _is_in_dispatch(frame):
             (arguments, first), self._function = self._function, None
             self._finish_function(arguments, self.tracer.made[first:])
         elif self._function is None and event == "call" and recording.is_in_custom_forward():
@@ -67,7 +108,7 @@ class Watcher:
             raise
         with tracer.paused():
             for number, output in outputs.items():
-                output.data = output.data.clone()  # it may be a view of an argument
+                tracer.separate(output)
                 tracer.give_shadow(output, shadows[number])
 
     def _of_weights(self, function: Any, arguments: list[Any], outputs: dict[int, Tensor]) -> None:
@@ -80,7 +121,7 @@ class Watcher:
                 return result if isinstance(result, Tensor) else result[number]
 
             apply.__name__ = function.__name__
-            output.data = output.data.clone()
+            self.tracer.separate(output)
             self.tracer.give_weight(
                 output, self.tracer.shadows.weight(apply, *used, shape=output.shape, dtype=output.dtype)
             )
@@ -97,8 +138,11 @@ class Watcher:
             for index, tensor in enumerate(given):
                 zeros = shadows.with_rows(shadows.constant(0, tensor.dtype), tensor.shape)
                 tracer.give_shadow(tensor, rows.shadow(gradient) if index == number else zeros)
+        sums = _SumsOverRows(tracer)
+        outer, tracer.sum_over_rows = tracer.sum_over_rows, sums
         with torch.enable_grad():  # as for a second derivative
             shares = context.apply(*given)
+        tracer.sum_over_rows = outer
         with tracer.paused():
             inputs, columns = [], []
             for argument, share in zip(arguments, shares if isinstance(shares, tuple) else [shares], strict=False):
@@ -110,6 +154,8 @@ class Watcher:
                     rows.columns(tracer.rules.spread(tracer.meaning(argument, True)).ids.expand(output.shape))
                 )
                 columns.append(rows.columns(tracer.rules.spread(tracer.meaning(share, True)).ids))
+                if not sums.suit(columns[-1], argument):
+                    raise Refusal(f"the backward of {name} mixes the rows of the batch", where)
             self._check_pointwise(name, gradient, columns, where)
             shadows.where = where
             node = Custom(

@@ -10,6 +10,11 @@ from torch_rnn._torch import find, require
 
 _FEATURE = "Scan"
 _MODE = find("torch.utils._python_dispatch", "TorchDispatchMode")
+_FAKES = (
+    find("torch._subclasses.fake_tensor", "FakeTensor"),
+    find("torch._subclasses.functional_tensor", "FunctionalTensor"),
+)
+_FAKE_MODE = getattr(find("torch._C", "_TorchDispatchModeKey"), "FAKE", None)
 _TREES = find("torch.utils", "_pytree")
 
 
@@ -87,6 +92,21 @@ def function_of(grad_fn: Any) -> Any:
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is at work."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it stands for another in torch.compile or torch.export."""
+    return type(tensor) in _FAKES
+
+
+def is_faking() -> bool:
+    """Whether new tensors are fake."""
+    return _FAKE_MODE is not None and torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+def real_tensors() -> Any:
+    """A context in which no trace sees an operator."""
+    return require(torch.utils._python_dispatch, "_disable_current_modes", _FEATURE)()
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -1,0 +1,197 @@
+"""The way from an operator to its rule, and the rules of those that move, fill or map single elements."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rnn._compiler.graph import CPU, Level, Opaque, Operand, Refusal, Weight, leaves_in, replace_in
+from torch_rnn._compiler.shadows import ROWS, Rows, Shadow, Shadows
+from torch_rnn._torch.recording import name_of
+
+aten = torch.ops.aten
+
+MOVES = {
+    *("cat", "stack", "clone", "flip", "roll", "repeat", "slice_scatter", "select_scatter", "diagonal_scatter"),
+    *("reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"),
+    *("pixel_shuffle", "pixel_unshuffle"),
+}
+INDEXING = {"index": "indices", "index_select": "index", "gather": "index"}
+# torch does not tag these as pointwise.
+POINTWISE = {
+    *("_to_copy", "masked_fill", "hardswish", "floor_divide", "_prelu_kernel", "hardtanh", "softshrink", "hardshrink"),
+    *("elu", "celu", "mish", "softplus", "gelu", "leaky_relu", "hardsigmoid", "threshold", "rsub", "heaviside"),
+}
+# These take each index of their first argument's first axis by itself.
+ROW_BY_ROW = {
+    *("convolution", "embedding", "one_hot", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "im2col"),
+    *("upsample_nearest1d", "upsample_nearest2d", "upsample_linear1d", "upsample_bilinear2d"),
+}
+# These do so too, unless `dim` names that axis.
+ALONG_AXES = {
+    *("sort", "topk", "cumprod", "cummax", "cummin", "prod", "median", "logcumsumexp", "gather", "kthvalue", "mode"),
+}
+
+
+class ElementRules:
+    def __init__(self, shadows: Shadows, pin: Callable[[Weight], Tensor], first_noise: int) -> None:
+        """`pin` gives a weight's values, and sees to it that the graph is not used with others."""
+        self.shadows, self.pin, self.next_noise = shadows, pin, first_noise
+        self.results: Sequence[Tensor] = ()  # the real ones
+
+    def run(self, operator: Any, arguments: dict[str, Any], results: Sequence[Tensor]) -> Sequence[Shadow | None]:
+        name, self.results = name_of(operator), results
+        if (rule := getattr(self, f"on_{name}", None)) is not None:
+            found = rule(*arguments.values())
+            return found if isinstance(found, (tuple, list)) else [found]
+        if name in MOVES:
+            return [self.move(operator, arguments)]
+        if name in INDEXING and not leaves_in(arguments[INDEXING[name]], Shadow):
+            return [
+                self.move(
+                    operator, arguments | {INDEXING[name]: replace_in(arguments[INDEXING[name]], Weight, self.pin)}
+                )
+            ]
+        if name == "index" and any(each.dtype == torch.bool for each in leaves_in(arguments["indices"], Shadow)):
+            raise Refusal("indexing by a mask gives a shape that the data choose; use torch.where")
+        if (name in POINTWISE or torch.Tag.pointwise in operator.tags) and len(results) == 1:
+            return [self.shadows.pointwise(operator, replace_in(arguments, Weight, self.spread), self.dtype)]
+        return self.opaque(operator, arguments)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.results[0].dtype
+
+    def spread(self, value: Any) -> Any:
+        return self.shadows.of_weight(value) if isinstance(value, Weight) else value
+
+    def apply(self, operator: Any, *arguments: Any, **keywords: Any) -> Shadow:
+        keywords.setdefault("dtype", self.dtype)
+        return self.shadows.apply(operator, *map(self.spread, arguments), **keywords)
+
+    def cast(self, value: Any, dtype: torch.dtype | None = None) -> Shadow:
+        shadow, dtype = self.spread(value), dtype or self.dtype
+        if shadow.dtype == dtype:
+            return shadow  # type: ignore[no-any-return]
+        if isinstance(value, Weight):
+            return self.shadows.of_weight(self.shadows.weight(Tensor.to, value, dtype, shape=value.shape, dtype=dtype))
+        return self.shadows.pointwise(aten._to_copy.default, {"self": shadow, "dtype": dtype}, dtype)
+
+    def move(self, operator: Any, arguments: dict[str, Any]) -> Shadow:
+        # Some have no kernel for integers, and float64 holds every id.
+        moved = operator(**replace_in(arguments, (Shadow, Weight), lambda each: self.cast(each).ids.double()))
+        return Shadow(moved.long(), self.dtype)
+
+    def opaque(self, operator: Any, arguments: dict[str, Any], name: str = "") -> list[Shadow]:
+        name, shadows, batch = name or name_of(operator), leaves_in(arguments, Shadow), self.shadows.batch
+        axes = arguments.get("dim")
+        is_by_row = (
+            name in ROW_BY_ROW
+            and len(shadows) == 1
+            and shadows[0] is arguments.get("input", arguments.get("indices", arguments.get("self")))
+        )
+        is_along = (
+            name in ALONG_AXES
+            and isinstance(axes, int)
+            and axes % shadows[0].ids.dim() != 0
+            and not leaves_in(arguments, Weight)
+        )
+        if not (is_by_row or is_along) or any(
+            each.shape[:1] != (batch,) for each in [*self.results, *(each.ids for each in shadows)]
+        ):
+            raise Refusal(f"{name} is not among the operations that are known to keep the rows of the batch apart")
+        rows = [Rows(batch, [each.ids], name, each.ids.dim() - 1) for each in shadows]
+        if not all(torch.equal(each.rows, torch.arange(batch)) for each in rows):
+            raise Refusal(f"{name} mixes the rows of the batch")
+        numbers = iter(range(len(shadows)))
+        template = replace_in(arguments, Shadow, lambda _: Operand(next(numbers)))
+        found = []
+        for index, result in enumerate(self.results):
+            node = Opaque(
+                name=name,
+                width=result[0].numel(),
+                dtype=result.dtype,
+                operands=tuple(each.columns(shadow.ids) for each, shadow in zip(rows, shadows, strict=True)),
+                level=Level.CONTEXT,
+                operator=operator,
+                arguments=template,
+                shapes=tuple(each.ids.shape[1:] for each in shadows),
+                result=index if len(self.results) > 1 else None,
+            )
+            found.append(self.shadows.of_source(self.shadows.add(node, *leaves_in(arguments, Weight)), result.shape))
+        return found
+
+    # Copies and fills.
+
+    def on_copy(self, target: Shadow, source: Any, *_: Any) -> Shadow:
+        source = self.cast(source)
+        if (source.ids % ROWS < self.shadows.batch).all():
+            return source.moved(lambda ids: ids.expand(target.ids.shape))
+        return Shadow(source.ids // ROWS * ROWS + torch.minimum(source.ids % ROWS, target.ids % ROWS), self.dtype)
+
+    def on_fill(self, target: Shadow, value: Any, *_: Any) -> Shadow:
+        return self.on_copy(
+            target, value if isinstance(value, (Shadow, Weight)) else self.shadows.constant(value, self.dtype)
+        )
+
+    on_full_like = on_fill
+
+    def on_zero(self, target: Shadow, *_: Any) -> Shadow:
+        return self.on_fill(target, 0)
+
+    on_zeros_like = on_empty_like = on_zero
+
+    def on_ones_like(self, target: Shadow, *_: Any) -> Shadow:
+        return self.on_fill(target, 1)
+
+    def on_constant_pad_nd(self, x: Shadow, pad: list[int], value: float) -> Shadow:
+        return x.moved(lambda ids: aten.constant_pad_nd(ids, pad, int(self.shadows.constant(value, x.dtype).ids)))
+
+    def on_index_put(self, x: Shadow, indices: list[Any], value: Any, accumulate: bool) -> Shadow:
+        mask = indices[0]
+        if accumulate:
+            raise Refusal("index_put with accumulate=True is not fused")
+        if not leaves_in(indices, Shadow):
+            ids = aten.index_put(x.ids, replace_in(indices, Weight, self.pin), self.cast(value).ids)
+            return self.on_copy(x, Shadow(ids, x.dtype))
+        if len(indices) != 1 or mask.dtype != torch.bool or not isinstance(value, Weight) or value.width != 1:
+            raise Refusal("an assignment to elements that the data choose is not fused; use torch.where")
+        mask = mask.moved(lambda ids: ids.view(*ids.shape, *[1] * (x.ids.dim() - ids.dim())))
+        return self.apply(aten.where.self, mask, self.cast(value).moved(lambda ids: ids.view(())), x)
+
+    def matches(self, index: Shadow, count: int, axis: int) -> Shadow:
+        """Whether each of `count` places along an axis, where `index` has size 1, is the one that it names."""
+        numbers = self.shadows.weight(torch.arange, count, shape=[count], dtype=torch.int64, keywords={"device": CPU})
+        shape = [count] + [1] * (index.ids.dim() - 1 - axis % index.ids.dim())
+        return self.apply(
+            aten.eq.Tensor, index, self.spread(numbers).moved(lambda ids: ids.view(shape)), dtype=torch.bool
+        )
+
+    def on_scatter(self, x: Any, axis: int, index: Any, value: Any, *reduce: Any) -> Shadow:
+        shape = list(self.results[0].shape)
+        count, shape[axis] = shape[axis], 1
+        if (
+            reduce
+            or not isinstance(index, Shadow)
+            or list(index.ids.shape) != shape
+            or not isinstance(value, (int, float))
+        ):
+            raise Refusal("scatter is fused only where it writes one number to one place along an axis")
+        return self.apply(aten.masked_fill.Scalar, x, self.matches(index, count, axis), value)
+
+    def depends_on_state(self, shadow: Shadow) -> bool:
+        return any(node.level == Level.STATE for node in self.shadows.nodes_in(shadow))
+
+    def one_hot(self, index: Shadow, classes: int, result: Tensor) -> Shadow:
+        self.results = [result]
+        if not self.depends_on_state(index):  # torch checks the caller's data
+            return self.opaque(aten.one_hot.default, {"self": index, "num_classes": classes})[0]
+        return self.cast(self.matches(index.moved(lambda ids: ids.unsqueeze(-1)), classes, -1))
+
+    def on_log_sigmoid_forward(self, x: Shadow) -> list[Any]:
+        return [self.apply(aten.log_sigmoid.default, x), None]
+
+    def on_glu(self, x: Shadow, axis: int) -> Shadow:
+        value, gate = (Shadow(half, x.dtype) for half in x.ids.chunk(2, axis))
+        return self.apply(aten.mul.Tensor, value, self.apply(aten.sigmoid.default, gate))

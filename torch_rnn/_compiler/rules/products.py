@@ -1,0 +1,104 @@
+"""The rules of matrix products."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rnn._compiler.graph import Refusal, Weight
+from torch_rnn._compiler.rules.elements import ElementRules
+from torch_rnn._compiler.shadows import Shadow
+
+aten = torch.ops.aten
+
+MOST_EMBEDDED = 4096
+
+
+class ProductRules(ElementRules):
+    def is_weight(self, value: Any) -> bool:
+        return isinstance(value, Weight) or all(isinstance(node, Weight) for node in self.shadows.nodes_in(value))
+
+    def on_bmm(self, left: Any, right: Any, bias: Weight | None = None) -> Shadow:
+        """Either may lack the first axis."""
+
+        def grouped(ids: Tensor) -> Tensor:
+            return ids if ids.dim() == 3 else ids[None]
+
+        if isinstance(left, Shadow) and self.is_weight(right):
+            matrices = right if isinstance(right, Weight) else right.moved(grouped)
+            result = self.shadows.product(left.moved(grouped), matrices, bias, self.dtype)
+        elif isinstance(right, Shadow) and self.is_weight(left):
+            if isinstance(left, Weight):
+                shape = (*left.shape[:-2], left.shape[-1], left.shape[-2])
+                matrices = (
+                    self.shadows.weight(aten.t.default, left, shape=shape)
+                    if len(shape) == 2
+                    else self.shadows.weight(Tensor.transpose, left, 1, 2, shape=shape)
+                )
+            else:
+                matrices = left.moved(lambda ids: grouped(ids).mT)
+            vectors = right.moved(lambda ids: grouped(ids).mT)
+            result = self.shadows.product(vectors, matrices, None, self.dtype).moved(lambda ids: ids.mT)
+        else:  # each row has its own matrix
+            terms = self.apply(
+                aten.mul.Tensor,
+                left.moved(lambda ids: grouped(ids)[:, :, None]),
+                right.moved(lambda ids: grouped(ids).mT[:, None]),
+            )
+            result = terms if terms.ids.shape[-1] == 1 else self.shadows.reduce("sum", terms, [-1])
+        return result.moved(lambda ids: ids.reshape(self.results[0].shape))
+
+    on_mm = on_bmm
+
+    def on_mv(self, matrix: Any, vector: Any) -> Shadow:
+        if isinstance(vector, Shadow):
+            raise Refusal("a matrix product mixes the rows of the batch")
+        return self.on_bmm(matrix, self.shadows.weight(Tensor.unsqueeze, vector, 1, shape=(vector.width, 1)))
+
+    def on_addmm(self, addend: Any, left: Any, right: Any, beta: float, alpha: float) -> Shadow:
+        if isinstance(left, Weight) and isinstance(right, Weight):
+            product = self.shadows.weight(torch.matmul, left, right, shape=(*left.shape[:-1], right.shape[-1]))
+        elif (
+            isinstance(addend, Weight)
+            and isinstance(right, Weight)
+            and addend.shape == right.shape[-1:]
+            and alpha == beta == 1
+        ):
+            return self.on_bmm(left, right, addend)
+        else:
+            product = self.on_bmm(left, right)  # type: ignore[assignment]
+        if beta == 0:
+            return self.apply(aten.mul.Scalar, product, alpha)
+        if beta != 1:
+            product, addend, alpha = (
+                addend,
+                product if alpha == 1 else self.apply(aten.mul.Scalar, product, alpha),
+                beta,
+            )
+        return self.apply(aten.add.Tensor, addend, product, alpha=alpha)
+
+    on_baddbmm = on_addmm
+
+    def on_embedding(self, table: Any, index: Any, padding: int, scales: bool, sparse: bool) -> Shadow:
+        """Within the steps it is a product with a one-hot row, which is NaN where torch would raise."""
+        if not isinstance(table, Weight):
+            raise Refusal("embedding has a table with the rows of the batch")
+        if not self.depends_on_state(index):
+            names = "weight", "indices", "padding_idx", "scale_grad_by_freq", "sparse"
+            arguments = dict(zip(names, (table, index, padding, scales, sparse), strict=True))
+            if scales:
+                raise Refusal("embedding with scale_grad_by_freq mixes the rows of the batch")
+            return self.opaque(aten.embedding.default, arguments)[0]
+        count = table.shape[0]
+        if padding >= 0 or scales or sparse or count > MOST_EMBEDDED:
+            raise Refusal(f"an embedding of the state is fused only without options, and up to {MOST_EMBEDDED} entries")
+        index = index.moved(lambda ids: ids.reshape(-1, 1))
+        is_outside = self.apply(
+            aten.ne.Tensor,
+            index,
+            self.apply(aten.clamp.default, index, 0, count - 1, dtype=index.dtype),
+            dtype=torch.bool,
+        )
+        rows = self.apply(aten.masked_fill.Scalar, self.cast(self.matches(index, count, -1)), is_outside, math.nan)
+        return self.on_bmm(rows, table)

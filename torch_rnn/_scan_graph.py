@@ -1,0 +1,84 @@
+"""Puts a `Scan` into Dynamo's graph. Dynamo never sees the cell: it guards on the digest of the cell's program.
+
+The graph holds one call of `_run`, which later tracing follows down to the operator.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rnn._calls import Lengths, lengths_tensor
+from torch_rnn._cell_calls import Arguments, Signature, Tree, initial_state, nested_results
+from torch_rnn._compiler.compiling import Compiled
+from torch_rnn._compiler.program import Program
+from torch_rnn._torch import graph_inputs
+
+
+@dataclass(frozen=True)
+class _Traced:
+    signature: Signature
+    program: Program
+    output_tree: Tree
+    state_tree: Tree
+
+
+_TRACED: dict[str, _Traced] = {}  # it holds no cell
+
+
+class Current:
+    """`layer._current[key]` is what a graph needs of a layer in each call: its digest, and then its tensors."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def __getitem__(self, key: str) -> tuple[Any, ...]:
+        compiled, slots = self.layer._look_up(_TRACED[key].signature)
+        if not isinstance(compiled, Compiled) or compiled.program is None or compiled.notes:
+            return ("",)
+        return compiled.digest, *(slots[each] for each in compiled.program.slots)
+
+
+def _key_for(layer: Any, x: Any, state: Any, context: Any, _backend: str) -> tuple[str, set[Any]] | str:
+    """While Dynamo traces, and on its fake tensors. Returns the key and all that the cell reaches, or an obstacle."""
+    layer._check_options()
+    arguments = Arguments(None, x, state, context, layer.batch_first)
+    compiled, _ = layer._compiled_for(arguments)
+    if not isinstance(compiled, Compiled):
+        layer._warn_once(compiled)
+        return str(compiled)
+    assert compiled.program is not None
+    assert compiled.call is not None
+    key = f"{compiled.digest} {len(_TRACED)}"
+    _TRACED[key] = _Traced(arguments.signature(), compiled.program, compiled.call.output_tree, compiled.call.state_tree)
+    return key, compiled.check.watched
+
+
+def _run(key: str, slots: tuple[Tensor, ...], given: tuple[Any, ...], steps: tuple[Any, ...]) -> list[Tensor]:
+    program, arguments = _TRACED[key].program, Arguments(None, *given)
+    return program.run(arguments, dict(zip(program.slots, slots, strict=True)), arguments.positions(*steps))
+
+
+def call(layer: Any, x: Any, state: Any, context: tuple[Any, ...], lengths: Lengths, mask: Any, reset: Any) -> Any:
+    """Dynamo traces this. It breaks the graph at a cell that cannot be fused."""
+    if state is None:
+        state = initial_state(layer.cell, x, layer.batch_first)
+    key, current = graph_inputs.of_module(_key_for, "_current", layer, x, state, context, layer.backend)
+    if current is None:
+        run = torch.compiler.disable(layer._run, reason=f"Scan: the cell is not part of the graph, because {key}")
+        return run(x, state, context, lengths, mask, reset)
+    if current[0] != key.partition(" ")[0]:  # reading it makes the guard
+        raise RuntimeError("Scan: the cell changed while it was traced")
+    steps = layer.reverse, lengths_tensor(lengths), mask, reset
+    results = _run(key, current[1:], (x, state, context, layer.batch_first), steps)
+    return nested_results(results, _TRACED[key].output_tree, _TRACED[key].state_tree, x, layer.batch_first)
+
+
+def _adapt(_dynamo: Any) -> None:
+    torch.compiler.allow_in_graph(_run)  # type: ignore[no-untyped-call]
+    for name in ("__init__", "__getitem__"):  # a compiled frame calls them
+        setattr(Current, name, torch.compiler.disable(getattr(Current, name)))
+
+
+graph_inputs.with_dynamo(_adapt)
