@@ -8,9 +8,9 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "common/route.h"
+#include "common/work.h"
 #include "cuda/library.h"
 #include "cuda/packing.h"
-#include "cuda/stack.h"
 
 namespace torch_rnn::cuda {
 namespace {
@@ -94,7 +94,8 @@ class Segments {
     Tensor grad = has_output_grad ? packing_.pack_tokens(result_grads.front()) : Tensor();
 
     std::vector<Tensors> initial_grads(states, Tensors(count_));
-    const int64_t lowest = lowest_layer(call_, std::ranges::find(wanted, true) - wanted.begin()) / layers_each_;
+    const int64_t first_wanted = std::ranges::find(wanted, true) - wanted.begin();
+    const int64_t lowest = work_of(call_, units_).lowest_layer(first_wanted) / layers_each_;
     for (int64_t index = count_ - 1; index >= lowest; --index) {
       const Network network = network_of(index);
       const at::TensorList weights = weights_of(index),

@@ -23,8 +23,14 @@ inline Storage storage_of(const Tensor& tensor) {
   return dtype == at::kFloat ? Storage::kFloat32 : Storage::kFloat64;
 }
 
-// Every backend follows cuDNN's flag for RNNs, as torch.nn does.
+// For the layers, every backend follows cuDNN's flag for RNNs, as torch.nn does.
 inline bool allows_tf32() { return at::globalContext().allowTF32CuDNN(at::Float32Op::RNN); }
+
+// A user's cell follows the flag that its own products would.
+inline bool matmul_allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
 
 // c = a b, for matrices that have a unit stride along one axis; c's is along its rows.
 inline Gemm product(const Tensor& a, const Tensor& b, const Tensor& c, bool adds = false) {

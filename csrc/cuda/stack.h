@@ -13,12 +13,6 @@ class Products;
 // Such as `run_stepwise` or `run_persistent`.
 using LayerRunner = void (*)(std::span<const Pass>, const Products&);
 
-// The layer that the tensor of this index in `Call::differentiable` first bears on: 0 for the input and the states, and
-// `num_layers` for an index past the end.
-inline int64_t lowest_layer(const Call& call, int64_t index) {
-  return std::max<int64_t>(index - 1 - std::ssize(call.hx), 0) / (std::ssize(call.weights) / call.options.num_layers);
-}
-
 // Why neither backend can run a call with this input, which is on a GPU, or null.
 const char* kernels_obstacle(const Tensor& input);
 

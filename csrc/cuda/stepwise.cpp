@@ -27,9 +27,10 @@ struct TimedGemm {
 // One pass through its script. Only `run` takes memory that grows with the length.
 class ScriptRunner {
  public:
-  ScriptRunner(const Pass& pass, const Products& products, Chores& chores)
+  ScriptRunner(const Pass& pass, const Products& products, bool allows_tf32, Chores& chores)
       : pass_(pass),
         products_(products),
+        allows_tf32_(allows_tf32),
         script_(script_of(pass)),
         lanes_(std::clamp<int64_t>(divide_up(kBlocksToFillAGpu, std::max<int64_t>(pass.rows(), 1)), 1,
                                    std::max<int64_t>(pass.steps(), 1))),
@@ -143,7 +144,7 @@ class ScriptRunner {
       const auto add = [&](const Tensor& result, std::array<int64_t, 3> sizes, Matrix a, Matrix b, Matrix c,
                            bool adds) {
         bound.emplace_back(TimedGemm{{storage_of(weights), storage_of(result), sizes[0], sizes[1], sizes[2], a, b, c,
-                                      adds, allows_tf32(), blocks},
+                                      adds, allows_tf32_, blocks},
                                      bytes_between_times(from),
                                      bytes_between_times(to)});
       };
@@ -212,12 +213,24 @@ class ScriptRunner {
 
   const Pass& pass_;
   const Products& products_;
+  const bool allows_tf32_;
   const std::shared_ptr<const Script> script_;
   const int64_t lanes_;  // of the launches outside the steps
   const Carried carried_;
   Tensors tensors_;  // of each buffer, as are the arrays
   std::vector<Array> arrays_;
 };
+
+void run_passes(std::span<const Pass> directions, const Products& products, bool allows_tf32) {
+  Chores chores;
+  std::vector<ScriptRunner> runners;
+  runners.reserve(directions.size());
+  for (const Pass& pass : directions) runners.emplace_back(pass, products, allows_tf32, chores);
+  chores.run();
+  for (ScriptRunner& runner : runners) runner.run();
+  for (const ScriptRunner& runner : runners) runner.finish(chores);
+  chores.run();
+}
 
 }  // namespace
 
@@ -233,14 +246,15 @@ const char* stepwise_obstacle(const Call& call) {
 }
 
 void run_stepwise(std::span<const Pass> directions, const Products& products) {
-  Chores chores;
-  std::vector<ScriptRunner> runners;
-  runners.reserve(directions.size());
-  for (const Pass& pass : directions) runners.emplace_back(pass, products, chores);
-  chores.run();
-  for (ScriptRunner& runner : runners) runner.run();
-  for (const ScriptRunner& runner : runners) runner.finish(chores);
-  chores.run();
+  run_passes(directions, products, allows_tf32());
+}
+
+void run_step(std::span<const Pass> directions, const Products& products) {
+  run_passes(directions, products, matmul_allows_tf32());
+}
+
+void run_exact_step(std::span<const Pass> directions, const Products& products) {
+  run_passes(directions, products, false);
 }
 
 }  // namespace torch_rnn::cuda

@@ -11,4 +11,8 @@ const char* stepwise_obstacle(const Call& call);
 // Runs the directions of one layer.
 void run_stepwise(std::span<const Pass> directions, const Products& products);
 
+// The same for a user's step, whose products follow matmul's flag for TF32, and for its check, where they never use it.
+void run_step(std::span<const Pass> directions, const Products& products);
+void run_exact_step(std::span<const Pass> directions, const Products& products);
+
 }  // namespace torch_rnn::cuda

@@ -5,10 +5,10 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "common/work.h"
 #include "composite/engine.h"
 #include "cuda/cudnn.h"
 #include "cuda/library.h"
-#include "cuda/stack.h"
 #include "ops/arguments.h"
 #include "ops/backend.h"
 #include "ops/checks.h"
@@ -133,8 +133,7 @@ bool scan_above_frozen_layers(const Tensors& differentiable, torch::jit::Stack& 
   torch::jit::Stack rest = stack;
   const Call whole = pop_call(scan_operator(), rest);
   if (whole.options.num_layers == 1) return false;
-  check_scan(whole);
-  const int64_t frozen = cuda::lowest_layer(whole, first);
+  const int64_t frozen = work_of(whole, check_scan(whole)).lowest_layer(first);
   if (frozen == 0) return false;
   Call lower = layers_of(whole, 0, frozen), upper = layers_of(whole, frozen, whole.options.num_layers);
   lower.options.return_output = true;

@@ -1,7 +1,5 @@
 #include "ops/proof.h"
 
-#include <ATen/ops/empty.h>
-
 #include <future>
 #include <map>
 #include <mutex>
@@ -11,6 +9,8 @@
 #include "cuda/persistent.h"
 #include "cuda/products.h"
 #include "ops/job.h"
+#include "ops/pattern.h"
+#include "ops/proof_of_step.h"
 
 namespace torch_rnn {
 namespace {
@@ -21,9 +21,13 @@ using Outline = std::vector<std::pair<size_t, int>>;
 // The flag is TF32.
 using Key = std::tuple<at::DeviceIndex, Engine, at::ScalarType, bool, Outline>;
 
+// The flag is TF32, and the number is the hash of a step's text. Without one it is the key of the precision itself.
+using StepKey = std::tuple<at::DeviceIndex, at::ScalarType, bool, std::optional<size_t>>;
+
 struct Verdicts {
   std::mutex mutex;  // never held during a check
   std::map<Key, bool> passed;
+  std::map<StepKey, std::string> faults_of_steps;
   bool checks = true;
 };
 
@@ -63,26 +67,6 @@ std::optional<bool> verdict_on(const Key& key) {
   const auto found = verdicts().passed.find(key);
   return found != verdicts().passed.end() ? std::optional(found->second) : std::nullopt;
 }
-
-// Fixed values with no pattern that a mistake in indexing could keep. They are exact in every dtype.
-class Pattern {
- public:
-  // In ±`bound`, which is a power of two.
-  Tensor values(at::IntArrayRef sizes, double bound) {
-    Tensor tensor = at::empty(sizes, at::kDouble);
-    for (double& value : std::span(tensor.mutable_data_ptr<double>(), tensor.numel())) {
-      state_ = state_ * 6364136223846793005U + 1442695040888963407U;  // Knuth's linear congruence
-      value = bound * (static_cast<double>(state_ >> 57) - 64) / 64;
-    }
-    return tensor;
-  }
-
-  // True for about a quarter.
-  Tensor flags(at::IntArrayRef sizes) { return values(sizes, 1).lt(-0.5); }
-
- private:
-  uint64_t state_ = 0;
-};
 
 // Options whose step has the outline of the given ones', and all that its kernels decide on at run time.
 Options options_like(Options options, int64_t hidden) {
@@ -151,29 +135,18 @@ struct Problem {
   Tensors result_grads, expected;
 };
 
-// Several times the rounding of three steps.
-double tolerance_for(const Call& call) {
-  const at::ScalarType dtype = call.input.scalar_type();
-  if (dtype == at::kBFloat16) return 0.04;
-  if (dtype == at::kHalf || uses_tf32(call)) return 0.008;
-  return dtype == at::kFloat ? 1e-4 : 1e-10;
-}
-
-// What went wrong, or nothing. A lack of memory says nothing about the kernels, and is raised.
+// What went wrong, or nothing.
 std::string find_fault(const Problem& problem, const Job& job) {
   Tensors actual;
-  try {
+  const std::string thrown = error_in([&] {
     actual = problem.outcome(job);
     for (Tensor& each : actual) each = each.cpu();
-  } catch (const std::exception& error) {
-    const std::string message = message_of(error);
-    if (message.find("out of memory") != std::string::npos || message.find("ALLOC_FAILED") != std::string::npos) throw;
-    return message;
-  }
+  });
+  if (!thrown.empty()) return thrown;
   for (size_t index = 0; index < actual.size(); ++index) {
     const Tensor& expected = problem.expected[index];
     const auto error = actual[index].to(at::kDouble).sub(expected).norm().div(expected.norm()).item<double>();
-    if (!(error <= tolerance_for(problem.call)))
+    if (!(error <= tolerance_for(problem.call.input.scalar_type(), cuda::allows_tf32())))
       return c10::str("tensor ", index, " of a small problem errs by ", error);
   }
   return {};
@@ -197,7 +170,47 @@ std::string find_fault(Engine engine, const Call& like) {
   return "not even a small layer fits";
 }
 
+template <class Find>
+std::string fault_for(const StepKey& key, const Tensor& like, const Find& find) {
+  std::unique_lock lock(verdicts().mutex);
+  if (!verdicts().checks) return {};
+  auto& faults = verdicts().faults_of_steps;
+  if (const auto found = faults.find(key); found != faults.end()) return found->second;
+  lock.unlock();
+  if (cuda::is_traced(like) || cuda::may_be_captured(like)) return {};
+  std::string fault = find();
+  lock.lock();
+  return faults.try_emplace(key, std::move(fault)).first->second;
+}
+
 }  // namespace
+
+std::string fault_of_step(const Tensor& like, const std::string& text) {
+  const at::DeviceIndex device = like.device().index();
+  const at::ScalarType dtype = like.scalar_type(), sums = dtype == at::kDouble ? at::kDouble : at::kFloat;
+  const std::string fault = fault_for({device, dtype, dtype == at::kFloat && cuda::matmul_allows_tf32(), {}}, like,
+                                      [&] { return find_fault_in_precision(like); });
+  if (!fault.empty()) return fault;
+  return fault_for({device, sums, false, std::hash<std::string>()(text)}, like,
+                   [&] { return find_fault_in_step(like, text); });
+}
+
+double tolerance_for(at::ScalarType dtype, bool allows_tf32) {
+  if (dtype == at::kBFloat16) return 0.04;
+  if (dtype == at::kHalf || (dtype == at::kFloat && allows_tf32)) return 0.008;
+  return dtype == at::kFloat ? 1e-4 : 1e-10;
+}
+
+std::string error_in(const std::function<void()>& trial) {
+  try {
+    trial();
+    return {};
+  } catch (const std::exception& error) {
+    std::string message = message_of(error);
+    if (message.find("out of memory") != std::string::npos || message.find("ALLOC_FAILED") != std::string::npos) throw;
+    return message;
+  }
+}
 
 bool prove(Engine engine, const Call& call) {
   const Key key = key_of(engine, call);
@@ -226,6 +239,7 @@ bool has_failed_proof(Engine engine, const Call& call) { return !verdict_on(key_
 void restart_proofs(bool checks) {
   const std::scoped_lock lock(verdicts().mutex);
   verdicts().passed.clear();
+  verdicts().faults_of_steps.clear();
   verdicts().checks = checks;
 }
 

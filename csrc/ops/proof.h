@@ -3,6 +3,8 @@
 // precision and the outline of a step: whatever selects a kernel or a product.
 #pragma once
 
+#include <functional>
+
 #include "ops/backend.h"
 #include "torch_rnn/api.h"
 
@@ -14,6 +16,16 @@ bool prove(Engine engine, const Call& call);
 
 // Runs nothing.
 bool has_failed_proof(Engine engine, const Call& call);
+
+// What went wrong in the check of a step that came as text, for tensors like this one on a GPU, or nothing. Each text
+// has a verdict of its own. The check runs as that of `prove` does, but not for a traced tensor, and never warns.
+std::string fault_of_step(const Tensor& like, const std::string& text);
+
+// The relative error that a check allows: several times the rounding of a few steps.
+double tolerance_for(at::ScalarType dtype, bool allows_tf32);
+
+// The message of what `trial` throws, or nothing. A lack of memory says nothing about the kernels, and is raised.
+std::string error_in(const std::function<void()>& trial);
 
 // For a warning about a backend that has thrown: without torch's backtrace.
 std::string message_of(const std::exception& error);

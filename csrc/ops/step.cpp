@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "cuda/cudnn.h"
 #include "cuda/library.h"
 #include "ops/arguments.h"
 #include "ops/backend.h"
@@ -114,6 +115,12 @@ void scan_step_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   }
 }
 
+// The backend for tensors like this one, and what keeps it from running the step, if anything.
+std::tuple<std::string, std::string> explain_step(const Tensor& like, std::string_view text) {
+  return {backend_name(cuda::is_on_gpu(like) ? Engine::kStepwise : Engine::kCpu),
+          step_obstacle(like, std::string(text))};
+}
+
 // Exported programs store these schemas, so the rule for those of fused.cpp holds here too.
 constexpr const char* kArguments =
     "Tensor[] inputs, Tensor[] states, Tensor[] weights, str step, Tensor? lengths=None, Tensor? mask=None, "
@@ -125,6 +132,7 @@ TORCH_LIBRARY_FRAGMENT(torch_rnn, library) {
   library.def(c10::str("_scan_step_and_save(", kArguments, " -> (Tensor[], Tensor[])").c_str(), tags);
   const char* backward_arguments = "Tensor?[] result_grads, Tensor[] saved, bool[] wanted, ";
   library.def(c10::str("_scan_step_backward(", backward_arguments, kArguments, " -> Tensor[]").c_str(), tags);
+  library.def("_explain_step(Tensor like, str step) -> (str, str)", explain_step);
   using torch::CppFunction;
   for (const auto key : {c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::Meta}) {
     library.impl("_scan_step", torch::dispatch(key, CppFunction::makeFromBoxedFunction<scan_step>()));

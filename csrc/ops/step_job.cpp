@@ -4,7 +4,11 @@
 
 #include "common/memo.h"
 #include "cpu/engine.h"
+#include "cuda/cudnn.h"
+#include "cuda/script.h"
+#include "cuda/stepwise.h"
 #include "ops/job.h"
+#include "ops/proof.h"
 #include "step/program.h"
 #include "step/text.h"
 
@@ -39,12 +43,37 @@ void check_count(const char* name, size_t given, size_t expected, const char* me
   TORCH_CHECK(given == expected, kTitle, ": ", name, " must hold ", expected, " (", meaning, "), got ", given);
 }
 
+std::string obstacle_on_gpu(const Tensor& like, const step::Step& step, const std::string& text) {
+  if (const char* obstacle = cuda::kernels_obstacle(like)) return obstacle;
+  if (const char* obstacle = cuda::script_obstacle(step)) return obstacle;
+  const std::string fault = fault_of_step(like, text);
+  if (fault.empty()) return {};
+  return c10::str("the 'stepwise' kernels for this step in ", dtype_name(like.scalar_type()),
+                  " failed their first-use check on ", like.device(), ": ", fault,
+                  ". Please report this, with the output of `python -m torch_rnn.check`");
+}
+
 }  // namespace
 
-StepJob::StepJob(c10::ArrayRef<c10::IValue> arguments)
+std::string step_obstacle(const Tensor& like, const std::string& text) {
+  const auto description = describe_text({text, false});
+  if (cuda::is_on_gpu(like)) return obstacle_on_gpu(like, description->first(), text);
+  if (!like.is_cpu() && !like.is_meta()) return c10::str("no engine runs a step on ", like.device());
+  return has_fused_dtype(like) ? "" : "the fused engine takes float64, float32, float16 and bfloat16 only";
+}
+
+StepJob::StepJob(c10::ArrayRef<c10::IValue> arguments) : StepJob(arguments, nullptr) {
+  if (!cuda::is_on_gpu(operands_.input)) return;
+  const std::string obstacle = obstacle_on_gpu(operands_.input, step(), arguments[kStep].toStringRef());
+  TORCH_CHECK(obstacle.empty(), kTitle, ": the step cannot run, because ", obstacle);
+  runner_ = cuda::run_step;
+}
+
+StepJob::StepJob(c10::ArrayRef<c10::IValue> arguments, cuda::LayerRunner runner)
     : description_(describe_text({arguments[kStep].toStringRef(), arguments[kReverse].toBool()})),
       inputs_(arguments[kInputs].toTensorVector()),
-      states_(arguments[kStates].toTensorVector()) {
+      states_(arguments[kStates].toTensorVector()),
+      runner_(runner) {
   operands_.hx = states_;
   operands_.weights = arguments[kWeights].toTensorVector();
   operands_.lengths = tensor_or_none(arguments[kLengths]);
@@ -69,8 +98,8 @@ void StepJob::check_inputs() const {
   TORCH_CHECK(first.defined(), kTitle, ": inputs[0] must be a tensor, got None");
   const Checker check = checker();
   check.dense({"inputs", 0}, first);
-  TORCH_CHECK_NOT_IMPLEMENTED(first.is_cpu() || first.is_meta(), kTitle, ": inputs[0] must be on the CPU, got ",
-                              first.device());
+  TORCH_CHECK_NOT_IMPLEMENTED(first.is_cpu() || first.is_cuda() || first.is_meta(), kTitle,
+                              ": inputs[0] must be on the CPU or a CUDA device, got ", first.device());
   TORCH_CHECK(has_fused_dtype(first), kTitle, ": inputs[0] must have a floating-point dtype of 16 bits or more, got ",
               dtype_name(first.scalar_type()));
   const bool is_packed = operands_.is_packed();
@@ -136,8 +165,10 @@ Tensors StepJob::forward(Tensors* saved) const {
   Tensors results;
   for (const Shape& shape : result_shapes()) results.push_back(at::empty_symint(shape, options));
   if (saved != nullptr) *saved = {at::empty_symint(record_shape(), options.dtype(record_dtype(operands_)))};
-  if (!operands_.input.is_meta())
-    cpu::forward(work(), as_engine_results(results), {saved != nullptr ? saved->front() : Tensor(), {}});
+  if (operands_.input.is_meta()) return results;
+  const Saved kept{saved != nullptr ? saved->front() : Tensor(), {}};
+  runner_ != nullptr ? cuda::forward(runner_, work(), as_engine_results(results), kept)
+                     : cpu::forward(work(), as_engine_results(results), kept);
   return results;
 }
 
@@ -171,7 +202,8 @@ Tensors StepJob::backward(c10::ArrayRef<c10::IValue> result_grads, const Tensors
   const auto first_state = computed.begin() + std::ssize(inputs_);
   std::transform(computed.begin() + 1, first_state + std::ssize(states_), computed.begin() + 1, as_only_scan);
   std::rotate(computed.begin() + 1, first_state, computed.end());
-  cpu::backward(work(), {saved[0], {}}, as_engine_results(given), computed);
+  runner_ != nullptr ? cuda::backward(runner_, work(), {saved[0], {}}, as_engine_results(given), computed)
+                     : cpu::backward(work(), {saved[0], {}}, as_engine_results(given), computed);
   return grads;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/work.h"
+#include "cuda/stack.h"
 #include "ops/checks.h"
 
 namespace torch_rnn {
@@ -24,10 +25,17 @@ struct StepArguments {
   };
 };
 
+// Why this step cannot run on tensors with the device and the dtype of `like`, or nothing. On a GPU it runs the
+// first-use check if that is due. Raises if the text is not sound.
+std::string step_obstacle(const Tensor& like, const std::string& text);
+
 class StepJob : StepArguments {
  public:
-  // Checks all, values included.
+  // Checks all, values included. It takes the CPU engine or `stepwise`, by the device, and raises `step_obstacle`.
   explicit StepJob(c10::ArrayRef<c10::IValue> arguments);
+
+  // Takes this runner on trust, or the CPU engine if it is null.
+  StepJob(c10::ArrayRef<c10::IValue> arguments, cuda::LayerRunner runner);
 
   // Each output, and then each final state. Fills `saved` unless that is null.
   Tensors forward(Tensors* saved) const;
@@ -51,6 +59,7 @@ class StepJob : StepArguments {
   std::shared_ptr<const Description> description_;
   Tensors inputs_, states_;
   Operands operands_;
+  cuda::LayerRunner runner_;
 };
 
 }  // namespace torch_rnn
