@@ -54,7 +54,7 @@ def outcome(results, sources):
     pairs = [(each, torch.randn(each.shape, generator=generator).bfloat16().to(each.dtype)) for each in results]
     pairs = [pair for pair in pairs if pair[0].requires_grad]
     sources = [each for each in tensors_in(sources) if each.requires_grad]
-    if not pairs:
+    if not pairs or not sources:
         return results + [torch.zeros_like(each) for each in sources]
     roots, seeds = zip(*pairs, strict=True)
     return results + list(torch.autograd.grad(roots, sources, seeds, materialize_grads=True))

@@ -68,6 +68,12 @@ class Signature(NamedTuple):
     has_gradients: bool
     autocast: torch.dtype | None
     default_dtype: torch.dtype
+    is_open: bool = False  # any parameter may come to take a gradient
+
+    def opened(self) -> "Signature":
+        """For a program that is stored, and may then be trained whatever its examples were."""
+        rows = [(kind, shape, dtype, dtype.is_floating_point) for kind, shape, dtype, _ in self.rows]
+        return self._replace(rows=rows, has_gradients=True, is_open=True)
 
     @property
     def constants(self) -> list[Any]:

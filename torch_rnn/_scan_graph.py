@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from torch_rnn._calls import Lengths, lengths_tensor
 from torch_rnn._cell_calls import Arguments, Signature, Tree, initial_state, nested_results
@@ -40,23 +41,26 @@ class Current:
         return compiled.digest, *(slots[each] for each in compiled.program.slots)
 
 
-def _key_for(layer: Any, x: Any, state: Any, context: Any, _backend: str) -> tuple[str, set[Any]] | str:
+def _arguments(x: Any, is_packed: bool, *rest: Any) -> Arguments:
+    return Arguments(None, PackedSequence(*x) if is_packed else x, *rest)
+
+
+def _key_for(layer: Any, given: tuple[Any, ...], _backend: str) -> tuple[str, set[Any]] | str:
     """While Dynamo traces, and on its fake tensors. Returns the key and all that the cell reaches, or an obstacle."""
     layer._check_options()
-    arguments = Arguments(None, x, state, context, layer.batch_first)
-    compiled, _ = layer._compiled_for(arguments)
+    compiled, _ = layer._compiled_for(_arguments(*given))
     if not isinstance(compiled, Compiled):
         layer._warn_once(compiled)
         return str(compiled)
     assert compiled.program is not None
     assert compiled.call is not None
     key = f"{compiled.digest} {len(_TRACED)}"
-    _TRACED[key] = _Traced(arguments.signature(), compiled.program, compiled.call.output_tree, compiled.call.state_tree)
+    _TRACED[key] = _Traced(compiled.signature, compiled.program, compiled.call.output_tree, compiled.call.state_tree)
     return key, compiled.check.watched
 
 
 def _run(key: str, slots: tuple[Tensor, ...], given: tuple[Any, ...], steps: tuple[Any, ...]) -> list[Tensor]:
-    program, arguments = _TRACED[key].program, Arguments(None, *given)
+    program, arguments = _TRACED[key].program, _arguments(*given)
     return program.run(arguments, dict(zip(program.slots, slots, strict=True)), arguments.positions(*steps))
 
 
@@ -64,14 +68,16 @@ def call(layer: Any, x: Any, state: Any, context: tuple[Any, ...], lengths: Leng
     """Dynamo traces this. It breaks the graph at a cell that cannot be fused."""
     if state is None:
         state = initial_state(layer.cell, x, layer.batch_first)
-    key, current = graph_inputs.of_module(_key_for, "_current", layer, x, state, context, layer.backend)
+    is_packed = isinstance(x, PackedSequence)
+    given = tuple(x) if is_packed else x, is_packed, state, context, layer.batch_first
+    key, current = graph_inputs.of_module(_key_for, "_current", layer, given, layer.backend)
     if current is None:
         run = torch.compiler.disable(layer._run, reason=f"Scan: the cell is not part of the graph, because {key}")
         return run(x, state, context, lengths, mask, reset)
     if current[0] != key.partition(" ")[0]:  # reading it makes the guard
         raise RuntimeError("Scan: the cell changed while it was traced")
     steps = layer.reverse, lengths_tensor(lengths), mask, reset
-    results = _run(key, current[1:], (x, state, context, layer.batch_first), steps)
+    results = _run(key, current[1:], given, steps)
     return nested_results(results, _TRACED[key].output_tree, _TRACED[key].state_tree, x, layer.batch_first)
 
 

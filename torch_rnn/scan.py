@@ -116,6 +116,9 @@ class Scan(nn.Module):
         """A program with the cell's tensors, or why the loop must run."""
         obstacle = "backend='loop' asks for it" if self.backend == "loop" else _obstacle_in(arguments)
         found, slots = (Refusal(obstacle), []) if obstacle else self._look_up(arguments.signature())
+        if isinstance(found, Compiled) and torch.compiler.is_exporting():
+            opened = self._look_up(arguments.signature().opened())
+            found, slots = opened if isinstance(opened[0], Compiled) else (found, slots)
         if isinstance(found, Compiled):
             if self.backend not in ("auto", found.backend):
                 found = Refusal(f"x is on {arguments.inputs[0].device}")

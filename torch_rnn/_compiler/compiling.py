@@ -36,6 +36,7 @@ class Compiled:
     """It holds for as long as `check` passes. Its program's last states, which start as zeros, are the `notes`."""
 
     check: Check
+    signature: Signature
     program: Program | None = None
     call: CellCall | None = None  # which has seen the structure of the results
     refusal: Refusal | None = None
@@ -64,7 +65,8 @@ class _Trace:
 
 class _Compiler:
     def __init__(self, cell: Any, signature: Signature, guards: Guards) -> None:
-        self.cell, self.signature, self.guards, self.stand_ins = cell, signature, guards, StandIns(signature.device)
+        self.cell, self.signature, self.guards = cell, signature, guards
+        self.stand_ins = StandIns(signature.device, signature.is_open)
         self.state_dtypes = [dtype for kind, _, dtype, _ in signature.rows if kind == "STATE"]
 
     def batches(self) -> Iterator[int]:
@@ -217,7 +219,11 @@ def compile_cell(cell: Any, signature: Signature) -> Compiled:
                 backend = program.backend_on(signature.device)
             except (Refusal, Exception) as error:
                 refusal = error if isinstance(error, Refusal) else _as_refusal(error)
-                return Compiled(guards.frozen(), refusal=Refusal(refusal.reason, refusal.where or _place_of(cell)))
-            return Compiled(guards.frozen(trace.notes), program, trace.call, notes=trace.notes, backend=backend)
+                return Compiled(
+                    guards.frozen(), signature, refusal=Refusal(refusal.reason, refusal.where or _place_of(cell))
+                )
+            return Compiled(
+                guards.frozen(trace.notes), signature, program, trace.call, notes=trace.notes, backend=backend
+            )
 
         return pool.submit(contextvars.copy_context().run, work).result()

@@ -150,6 +150,8 @@ class Guards:
     def _inside(self, value: Any) -> list[Any]:
         """Watches an object, and returns those that it refers to."""
         kind, found = type(value), []
+        if isinstance(value, nn.RNNBase):
+            recording.refresh_weight_list(value)
         if isinstance(value, dict):
             self._undo.append((value, list(value.items())))
             found = self._watch(self._values_of.setdefault(id(value), value.values()))

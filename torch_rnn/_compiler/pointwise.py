@@ -105,7 +105,8 @@ def _sign_bit(x: Expr) -> Expr:
 
 
 def _copy_sign(x: Expr, other: Term) -> Expr:
-    return _sign_bit(x.pool.of(other)).where(-x.abs(), x.abs())
+    y = _sign_bit(x.pool.of(other)).where(-x.abs(), x.abs())
+    return _with_slope(y, x, lambda g: g * x.eq(0).where(0, y / x))
 
 
 def _sinc(x: Expr) -> Expr:

@@ -19,9 +19,9 @@ def has_values(tensor: Tensor) -> bool:
 
 
 class StandIns:
-    def __init__(self, device: torch.device) -> None:
-        """`device` is that of the call."""
-        self.device, self._generator = device, torch.Generator()
+    def __init__(self, device: torch.device, thaws: bool) -> None:
+        """`device` is that of the call. With `thaws`, frozen parameters take a gradient too."""
+        self.device, self.thaws, self._generator = device, thaws, torch.Generator()
         self._by_original: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
 
@@ -34,14 +34,18 @@ class StandIns:
             raise Refusal(f"the cell holds a {type(tensor).__name__} that is not a plain, dense tensor")
         if isinstance(tensor, nn.Parameter) and tensor.device != self.device and tensor.dim() > 0:
             raise Refusal(f"the cell has a parameter on {tensor.device}, and x is on {self.device}")
-        if tensor.is_cpu and has_values(tensor):
+        has_gradient = tensor.requires_grad or (
+            self.thaws and isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+        )
+        if tensor.is_cpu and has_values(tensor) and has_gradient == tensor.requires_grad:
             return tensor
         if id(tensor) not in self._by_original:
             if has_values(tensor):
                 twin = tensor.detach().cpu()
             else:  # not zeros, which have no inverse
-                twin = torch.rand([int(size) for size in tensor.shape], generator=self._generator).to(tensor.dtype)
-            self._by_original[id(tensor)] = twin.requires_grad_(tensor.requires_grad)
+                twin = torch.rand([int(size) for size in tensor.shape], generator=self._generator)
+                twin = (twin if tensor.is_floating_point() else twin.ceil()).to(tensor.dtype)
+            self._by_original[id(tensor)] = twin.requires_grad_(has_gradient)
             self._originals[id(twin)] = tensor
         return self._by_original[id(tensor)]
 

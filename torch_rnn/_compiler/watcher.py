@@ -2,13 +2,13 @@
 
 import inspect
 import random
-import traceback
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_rnn._cell_calls import CellCall
 from torch_rnn._compiler.graph import Columns, Custom, Gradient, Level, Node, Pointwise, Refusal, replace_in
 from torch_rnn._compiler.guards import is_users
 from torch_rnn._compiler.shadows import Rows, Shadow
@@ -16,6 +16,7 @@ from torch_rnn._compiler.tracer import Tracer, users_line
 from torch_rnn._torch import recording
 
 EFFECTS = {"print", "open", "input", "write", "read", "readline"}
+_CALL = CellCall.__call__.__code__
 
 
 def _arguments_of(frame: FrameType) -> list[Any]:
@@ -25,9 +26,11 @@ def _arguments_of(frame: FrameType) -> list[Any]:
     return values[1:] if values and isinstance(values[0], torch.autograd.function.FunctionCtx) else values
 
 
-def _is_in_dispatch(frame: FrameType) -> bool:
-    """As when autograd saves a function's result."""
-    return any(each.f_code.co_name == "__torch_dispatch__" for each, _ in traceback.walk_stack(frame))
+def _is_past_apply(frame: FrameType) -> bool:
+    """Between a function's forward and the end of `apply`, only torch's dispatch runs Python, to save a result."""
+    return not recording.is_in_custom_forward() and (
+        frame.f_code.co_name == "__torch_function__" or is_users(frame.f_globals) or frame.f_code is _CALL
+    )
 
 
 class _SumsOverRows:
@@ -75,7 +78,7 @@ class Watcher:
     def __call__(self, frame: FrameType, event: str, callee: Any) -> None:
         if self.tracer.is_paused:
             return
-        if self._function is not None and not recording.is_in_custom_forward() and not _is_in_dispatch(frame):
+        if self._function is not None and _is_past_apply(frame):
             (arguments, first), self._function = self._function, None
             self._finish_function(arguments, self.tracer.made[first:])
         elif self._function is None and event == "call" and recording.is_in_custom_forward():

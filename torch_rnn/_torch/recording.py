@@ -118,6 +118,11 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
+def refresh_weight_list(layer: torch.nn.RNNBase) -> None:
+    """As its next call would, if a weight has been replaced."""
+    getattr(layer, "_update_flat_weights", lambda: None)()
+
+
 def global_hooks() -> list[dict[Any, Any]]:
     """The tables of the hooks that all modules share."""
     tables = vars(torch.nn.modules.module)
