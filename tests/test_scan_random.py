@@ -174,4 +174,4 @@ def test_a_random_cell_equals_the_loop(seed):
     with torch.set_grad_enabled(choose.random() < 0.9), partitioned(partition):
         actual = torch_rnn.Scan(cell, reverse=reverse, backend="cpu")(x, *rest, mask=mask, reset=reset)
         expected = loop(cell, x, *rest, active=mask, reset=reset, reverse=reverse)
-        assert_same_outcome(actual, expected, [x, rest, list(cell.parameters())], 1e-9)
+    assert_same_outcome(actual, expected, [x, rest, list(cell.parameters())], 1e-9)

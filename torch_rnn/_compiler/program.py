@@ -51,6 +51,11 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def _shaped(tensor: Tensor, like: Tensor, has_gradient: bool) -> Tensor:
+    tensor = _cast(tensor if like.dim() == 1 else tensor.reshape((*tensor.shape[:-1], *like.shape)), like.dtype)
+    return tensor if has_gradient or not tensor.requires_grad else tensor.detach()
+
+
 class Program:
     """`results` holds a row of each output and then of each next state, for its shape and dtype."""
 
@@ -69,10 +74,13 @@ class Program:
         self.given_to_torch = [
             (index, node)
             for index, each in enumerate(self.engine_outputs)
-            if each == (node := graph.node_of(each[0])).columns
+            if each == (node := graph.node_of(each[0])).columns and node.level == Level.STATE
         ]
         self.in_torch = [node for node in graph.ancestors(*self.step.inputs) if not isinstance(node, (Source, Weight))]
         self.computes_in_torch = None in self.output_places or any(node.level == Level.INPUT for node in self.in_torch)
+        self.has_gradients = [
+            any(node.differentiable for node in graph.nodes_in(each)) for each in graph.outputs
+        ] + [True] * len(graph.next_states)  # a row that takes no step keeps its first state
         self.slots = [node.slot for node in graph.nodes if isinstance(node, Weight) and node.slot is not None]
 
     def backend_on(self, device: torch.device) -> str:
@@ -100,14 +108,6 @@ class Program:
         by_level = {Level.INPUT: inputs, Level.STATE: states, Level.CONTEXT: contexts}
         return {node: by_level[node.level][node.index] for node in self.sources if by_level[node.level]}
 
-    def _shaped(self, tensors: Sequence[Tensor], first: int) -> list[Tensor]:
-        shaped = []
-        for tensor, like in zip(tensors, self.results[first:], strict=False):
-            shaped.append(
-                _cast(tensor if like.dim() == 1 else tensor.reshape(*tensor.shape[:-1], *like.shape), like.dtype)
-            )
-        return shaped
-
     def run(self, arguments: Arguments, slots: Any, positions: Positions) -> list[Tensor]:
         """Returns the sequences of the outputs, and then the final states. `slots` has the cell's tensors by number."""
         if autocast_on(device := positions.device) is not None:  # the graph has its casts
@@ -129,7 +129,7 @@ class Program:
             results = list(
                 _Twice.apply(replay, *results, *inputs, *states, *contexts, *(slots[each] for each in self.slots))
             )
-        return self._shaped(results, 0)
+        return list(map(_shaped, results, self.results, self.has_gradients))
 
     def _run_fused(
         self, inputs: list[Tensor], states: list[Tensor], contexts: list[Tensor], weights: Weights, positions: Positions
