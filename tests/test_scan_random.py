@@ -15,7 +15,7 @@ from torch import nn
 
 import torch_rnn
 
-SEEDS = range(*map(int, os.environ.get("SCAN_SEEDS", "0:60").split(":")))
+SEEDS = [*range(*map(int, os.environ.get("SCAN_SEEDS", "0:60").split(":"))), 202, 366, 771]  # these have found faults
 WIDTHS = [1, 2, 3, 4, 6, 6, 6, 12, 18]
 
 
@@ -174,4 +174,5 @@ def test_a_random_cell_equals_the_loop(seed):
     with torch.set_grad_enabled(choose.random() < 0.9), partitioned(partition):
         actual = torch_rnn.Scan(cell, reverse=reverse, backend="cpu")(x, *rest, mask=mask, reset=reset)
         expected = loop(cell, x, *rest, active=mask, reset=reset, reverse=reverse)
-    assert_same_outcome(actual, expected, [x, rest, list(cell.parameters())], 1e-9)
+    sources = [x, rest, list(cell.parameters())] if torch.is_grad_enabled() else []
+        assert_same_outcome(actual, expected, sources, 1e-9)

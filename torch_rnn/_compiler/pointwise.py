@@ -75,7 +75,11 @@ def _clamp(x: Expr, low: Term | None, high: Term | None) -> Expr:
             ordered, half = a < b, g * 0.5
             own = (x < a).maximum(x > b).where(0, (x.eq(a).maximum(x.eq(b)) * ordered).where(half, g))
             of_low, of_high = (x < a).where(g, x.eq(a).where(half, 0)), (x > b).where(g, x.eq(b).where(half, 0))
-            return [own, ordered.where(of_low, (a.eq(b) * (x < a)).where(g, 0)), ordered.where(of_high, (b < a).maximum(x > b).where(g, 0))]
+            return [
+                own,
+                ordered.where(of_low, (a.eq(b) * (x < a)).where(g, 0)),
+                ordered.where(of_high, (b < a).maximum(x > b).where(g, 0)),
+            ]
         above, below = (x >= a, x <= b) if at_edge == 1 else (x > a, x < b)
         inside = above if high is None else below if low is None else above * below
         return [inside.where(g, 0), ((x < a) * (a < b)).where(g, 0), (x > b).maximum(b < a).where(g, 0)]

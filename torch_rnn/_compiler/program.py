@@ -78,9 +78,9 @@ class Program:
         ]
         self.in_torch = [node for node in graph.ancestors(*self.step.inputs) if not isinstance(node, (Source, Weight))]
         self.computes_in_torch = None in self.output_places or any(node.level == Level.INPUT for node in self.in_torch)
-        self.has_gradients = [
-            any(node.differentiable for node in graph.nodes_in(each)) for each in graph.outputs
-        ] + [True] * len(graph.next_states)  # a row that takes no step keeps its first state
+        self.has_gradients = [any(node.differentiable for node in graph.nodes_in(each)) for each in graph.outputs] + [
+            True
+        ] * len(graph.next_states)  # a row that takes no step keeps its first state
         self.slots = [node.slot for node in graph.nodes if isinstance(node, Weight) and node.slot is not None]
 
     def backend_on(self, device: torch.device) -> str:

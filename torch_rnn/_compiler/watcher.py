@@ -136,7 +136,11 @@ class Watcher:
         with tracer.paused():
             value = tracer.rules.spread(tracer.meaning(output, False))
             rows = Rows(shadows.batch, [value.ids], name)
-            gradient = shadows.add(Gradient(name="gradient", width=rows.count, dtype=output.dtype, level=Level.CONTEXT))
+            meanings = [value, *(tracer.meaning(each, False) for each in arguments if isinstance(each, Tensor))]
+            level = max(node.level for each in meanings for node in shadows.nodes_in(tracer.rules.spread(each)))
+            gradient = shadows.add(
+                Gradient(name="gradient", width=rows.count, dtype=output.dtype, level=max(level, Level.CONTEXT))
+            )
             given = [torch.zeros_like(outputs.get(index, output)) for index in range(max(outputs) + 1)]
             for index, tensor in enumerate(given):
                 zeros = shadows.with_rows(shadows.constant(0, tensor.dtype), tensor.shape)
