@@ -174,5 +174,5 @@ def test_a_random_cell_equals_the_loop(seed):
     with torch.set_grad_enabled(choose.random() < 0.9), partitioned(partition):
         actual = torch_rnn.Scan(cell, reverse=reverse, backend="cpu")(x, *rest, mask=mask, reset=reset)
         expected = loop(cell, x, *rest, active=mask, reset=reset, reverse=reverse)
-    sources = [x, rest, list(cell.parameters())] if torch.is_grad_enabled() else []
+        sources = [x, rest, list(cell.parameters())] if torch.is_grad_enabled() else []
         assert_same_outcome(actual, expected, sources, 1e-9)
