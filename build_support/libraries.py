@@ -111,5 +111,6 @@ def library_objects(directory: Path, torch: Torch) -> list[Object]:
 
 
 def module_objects(directory: Path, torch: Torch) -> list[Object]:
-    python = ["-isystem", sysconfig.get_paths()["include"]]
-    return [_host_object(source, directory, torch, *python) for source in sorted(BINDINGS.rglob("*.cpp"))]
+    """One for all sources, since pybind11 and torch's Python headers take longer than all of them together."""
+    whole = _host_object(BINDINGS / "module.cpp", directory, torch, "-isystem", sysconfig.get_paths()["include"])
+    return [replace(whole, siblings=sorted(set(BINDINGS.rglob("*.cpp")) - {whole.source}), cost=3)]

@@ -62,6 +62,7 @@ class Object:
     tool: Path | None = None  # in place of the C++ compiler
     keeps_log: bool = False  # its messages go to a .log file beside the object
     header: PrecompiledHeader | None = None
+    siblings: Sequence[Path] = ()  # further sources, compiled as if this one included them
     cost: int = 0  # the costliest objects start first, so that no core idles at the end
 
     def statement(self) -> str:
@@ -70,6 +71,7 @@ class Object:
         if self.header:
             command += self.header.flags_of_users()
             inputs.append(self.header.path)
+        command += [word for each in self.siblings for word in ("-include", str(each))]
         line = shlex.join([*command, "-MMD", "-c", str(self.source), "-o", str(self.path)])
         if self.keeps_log:
             log = shlex.quote(str(self.path.with_suffix(".log")))

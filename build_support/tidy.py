@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from build_support import cuda, libraries
@@ -29,6 +30,7 @@ def main() -> None:
     directory = Path("build")
     kernels = libraries.kernel_objects(directory, libraries.PORTABLE)
     units = [*libraries.library_objects(directory, torch), *libraries.module_objects(directory, torch)]
+    units += [replace(units[-1], source=each, path=directory / each) for each in units[-1].siblings]
     units += [
         libraries.torch_object(source, directory, torch, *kernels[0].flags)
         for source in Path("tests/slow").glob("*.cpp")

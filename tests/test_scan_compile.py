@@ -101,6 +101,15 @@ def test_like_layers_share_a_graph_and_keep_their_own_weights():
     assert counter.frame_count == 1
 
 
+def test_a_graph_may_hold_several_scans():
+    first, second, x, h = Scan(Leaky()), Scan(nn.GRUCell(4, 4).double()), values(5, 2, 3), values(2, 4)
+
+    def run(x):
+        return second(first(x, h)[0], h)
+
+    assert_close(torch.compile(run, fullgraph=True, backend="eager")(x), run(x))
+
+
 def test_a_change_within_the_compiled_function_breaks_the_graph_and_takes_effect():
     layer, x, h = Scan(Leaky(), backend="cpu"), values(5, 2, 3), values(2, 4)
 

@@ -1,6 +1,6 @@
 """Between the nested arguments and results of a user's cell and flat lists of their tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch_rnn._calls import Lengths
 from torch_rnn._loop import Positions
 from torch_rnn._torch.recording import flatten, is_fake, unflatten
 
+_CPU = torch.device("cpu")
 _SCALARS = (type(None), bool, int, float, str)
 
 
@@ -18,8 +19,48 @@ def _shapes(tensors: list[Tensor]) -> str:
     return f"shapes {[list(each.shape) for each in tensors]}"
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    return one is other or (type(one) is type(other) and type(one) in _SCALARS and one == other)
+class _Leaf:
+    """Any other than a tensor. Those that are not plain values count by their identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Leaf):
+            return False
+        ours, theirs = self.value, other.value
+        return ours is theirs or (type(ours) is type(theirs) and type(ours) in _SCALARS and ours == theirs)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def _taken_apart(value: Any, tensors: list[Tensor], others: list[Any]) -> Any:
+    """None for a tensor, a `_Leaf`, or a container's kind, its keys and its items. torch's own walk is far slower."""
+    kind, keys = type(value), None
+    if isinstance(value, Tensor):
+        return tensors.append(value)
+    if kind is dict:
+        keys, value = tuple(value), value.values()
+    elif kind is not list and kind is not tuple and not (isinstance(value, tuple) and hasattr(kind, "_make")):
+        leaves, structure = ([value], None) if kind in _SCALARS else flatten(value)
+        if len(leaves) == 1 and leaves[0] is value:
+            others.append(value)
+            return _Leaf(value)
+        kind, keys, value = None, structure, leaves  # type: ignore[assignment]
+    return kind, keys, [_taken_apart(each, tensors, others) for each in value]
+
+
+def _put_together(structure: Any, tensors: Iterator[Tensor]) -> Any:
+    if structure is None:
+        return next(tensors)
+    if isinstance(structure, _Leaf):
+        return structure.value
+    kind, keys, parts = structure
+    items = [next(tensors) if each is None else _put_together(each, tensors) for each in parts]
+    if kind is None or kind is dict:
+        return unflatten(items, keys) if kind is None else dict(zip(keys, items, strict=True))
+    return kind(items) if kind is tuple or kind is list else kind(*items)
 
 
 class Tree:
@@ -27,33 +68,16 @@ class Tree:
 
     def __init__(self, value: Any, tensors: list[Tensor]) -> None:
         """Appends the tensors to a list."""
-        self.structure: Any
-        if isinstance(value, Tensor):  # these two save the time that torch's own function takes
-            leaves, self.structure = [value], Tensor
-        elif type(value) is tuple and all(isinstance(each, Tensor) for each in value):
-            leaves, self.structure = list(value), tuple
-        else:
-            leaves, self.structure = flatten(value)
-        self.leaves: list[Any] = [Tensor if isinstance(each, Tensor) else each for each in leaves]
-        found = [each for each in leaves if isinstance(each, Tensor)]
-        self.count = len(found)
-        tensors += found
+        before = len(tensors)
+        self.others: list[Any] = []
+        self.structure = _taken_apart(value, tensors, self.others)
+        self.count = len(tensors) - before
 
     def __eq__(self, other: object) -> bool:
-        """Leaves that are not plain values count by their identity."""
-        return (
-            isinstance(other, Tree)
-            and self.structure == other.structure
-            and len(self.leaves) == len(other.leaves)
-            and all(map(_is_same, self.leaves, other.leaves))
-        )
+        return isinstance(other, Tree) and bool(self.structure == other.structure)
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
-        rest = iter(tensors)
-        leaves = [next(rest) if each is Tensor else each for each in self.leaves]
-        if self.structure is Tensor:
-            return leaves[0]
-        return tuple(leaves) if self.structure is tuple else unflatten(leaves, self.structure)
+        return _put_together(self.structure, iter(tensors))
 
 
 class Signature(NamedTuple):
@@ -77,12 +101,12 @@ class Signature(NamedTuple):
 
     @property
     def constants(self) -> list[Any]:
-        return [*self.input_tree.leaves, *self.state_tree.leaves, *self.context_tree.leaves]
+        return [*self.input_tree.others, *self.state_tree.others, *self.context_tree.others]
 
 
 def autocast_on(device: torch.device) -> torch.dtype | None:
-    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
+    kind = "cpu" if device == _CPU else device.type  # which is slow to spell out
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def initial_state(cell: Any, x: Any, batch_first: bool) -> Any:

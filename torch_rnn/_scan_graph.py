@@ -29,7 +29,7 @@ _TRACED: dict[str, _Traced] = {}  # it holds no cell
 
 
 class Current:
-    """`layer._current[key]` is what a graph needs of a layer in each call: its digest, and then its tensors."""
+    """`layer._current[key]` is what a graph needs of a layer in each call: its digest, its entry, and its tensors."""
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
@@ -38,7 +38,7 @@ class Current:
         compiled, slots = self.layer._look_up(_TRACED[key].signature)
         if not isinstance(compiled, Compiled) or compiled.program is None or compiled.notes:
             return ("",)
-        return compiled.digest, *(slots[each] for each in compiled.program.slots)
+        return compiled.digest, _TRACED[key], *(slots[each] for each in compiled.program.slots)
 
 
 def _arguments(x: Any, is_packed: bool, *rest: Any) -> Arguments:
@@ -77,8 +77,8 @@ def call(layer: Any, x: Any, state: Any, context: tuple[Any, ...], lengths: Leng
     if current[0] != key.partition(" ")[0]:  # reading it makes the guard
         raise RuntimeError("Scan: the cell changed while it was traced")
     steps = layer.reverse, lengths_tensor(lengths), mask, reset
-    results = _run(key, current[1:], given, steps)
-    return nested_results(results, _TRACED[key].output_tree, _TRACED[key].state_tree, x, layer.batch_first)
+    results = _run(key, current[2:], given, steps)
+    return nested_results(results, current[1].output_tree, current[1].state_tree, x, layer.batch_first)
 
 
 def _adapt(_dynamo: Any) -> None:

@@ -134,16 +134,16 @@ using PointwiseKernel = void (*)(const PointwiseJob<T>&, Range rows, Range units
 template <class T>
 struct RoutineJob;
 
-// Layer norm over one row of `segments` × `count` values, with `width` between the segments.
+// Layer norm over rows of `segments` × `count` values, with `width` between the segments.
 template <class T>
 struct Norm {
   int64_t segments, count, width;
   double epsilon;
-  const T* from;              // backward: the gradient of the result
-  T* to;                      // backward: the gradient of the argument. May be `from`
+  PartRows<T> from;           // backward: the gradient of the result
+  PartRows<T> to;             // backward: the gradient of the argument. May be `from`
   const T* gain;              // may be null
   const T* shift;             // forward only; may be null
-  T *normal, *scale;          // written by forward unless null, read by backward
+  PartRows<T> normal, scale;  // written by forward unless null, read by backward
   T *gain_grad, *shift_grad;  // added to by backward; either may be null
 };
 
@@ -181,8 +181,8 @@ struct Kernels {
   void (*pack_row)(T* to, int64_t line_stride, const void* from, Format, int64_t count);
 
   const PointwiseKernel<T> (*compiled)[2];  // by the kernel's number, forward and backward
-  void (*normalize)(const Norm<T>&);
-  void (*normalize_backward)(const Norm<T>&);
+  void (*normalize)(const Norm<T>&, Range rows);
+  void (*normalize_backward)(const Norm<T>&, Range rows);
   void (*interpret)(const RoutineJob<T>&, Range rows, Range units);
   void (*reduce_groups)(const Groups<T>&, Range rows);
   void (*gather_run)(const GatherRun<T>&, Range rows);

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import functools
+import gc
 import hashlib
 import sys
 import threading
@@ -91,11 +92,15 @@ class _Compiler:
     def watching(self, tracer: Tracer) -> Iterator[None]:
         dtype = self.signature.autocast
         with torch.autocast("cpu", dtype, dtype is not None, False), recording.operator_mode(tracer.handle), tracer:
+            collects = gc.isenabled()
+            gc.disable()  # its callbacks and finalizers would pass for the cell's code
             sys.setprofile(Watcher(tracer))
             try:
                 yield
             finally:
                 sys.setprofile(None)
+                if collects:
+                    gc.enable()
 
     def trace(self, batch: int, after: _Trace | None = None) -> _Trace:
         """`after` is the step before, whose notes this one finds."""
@@ -216,14 +221,17 @@ def compile_cell(cell: Any, signature: Signature) -> Compiled:
                 if guards.obstacle:
                     raise guards.obstacle
                 program = Program(trace.graph, trace.results, signature.autocast is not None)
-                backend = program.backend_on(signature.device)
             except (Refusal, Exception) as error:
                 refusal = error if isinstance(error, Refusal) else _as_refusal(error)
                 return Compiled(
                     guards.frozen(), signature, refusal=Refusal(refusal.reason, refusal.where or _place_of(cell))
                 )
-            return Compiled(
-                guards.frozen(trace.notes), signature, program, trace.call, notes=trace.notes, backend=backend
-            )
+            return Compiled(guards.frozen(trace.notes), signature, program, trace.call, notes=trace.notes)
 
-        return pool.submit(contextvars.copy_context().run, work).result()
+        compiled = pool.submit(contextvars.copy_context().run, work).result()
+    try:  # on the caller's stream
+        if compiled.program is not None:
+            compiled.backend = compiled.program.backend_on(signature.device)
+    except Refusal as refusal:
+        compiled.refusal = Refusal(refusal.reason, _place_of(cell))
+    return compiled

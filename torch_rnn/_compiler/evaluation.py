@@ -1,6 +1,7 @@
 """Computes nodes of a graph with torch, under ordinary autograd."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,10 @@ from torch_rnn._torch import recording
 Take = Callable[[Tensor], Tensor]
 
 
+def whole(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 def taking(units: Columns, size: int, axis: int = -1) -> Take:
     """These indices along an axis of that size, as a view if they allow one."""
     if len(units) > 1 and len(set(units)) == 1:
@@ -42,7 +47,7 @@ def taking(units: Columns, size: int, axis: int = -1) -> Take:
             index = Constant(torch.tensor(units, device="cpu"))
         return lambda tensor: tensor.index_select(axis, index.on(tensor.device))
     where = (*([...] if axis < 0 else [slice(None)] * axis), slice(evenly.start, evenly.stop, evenly.step))
-    return (lambda tensor: tensor) if len(evenly) == size else lambda tensor: tensor[where]
+    return whole if len(evenly) == size else operator.itemgetter(where)
 
 
 class Selection:
@@ -81,6 +86,8 @@ class Weights(dict[Weight, Tensor]):
             value: Tensor = self.slots[node.slot]
             if value.device != self.device:
                 value = value.to(self.device)
+        elif node.is_of_first_argument:
+            value = node.function(self[node.arguments[0]], *node.arguments[1:])
         else:
             arguments, keywords = self.filled((node.arguments, node.keywords))
             value = node.function(*arguments, **keywords)

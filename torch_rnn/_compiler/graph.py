@@ -2,6 +2,7 @@
 
 import bisect
 import enum
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -93,6 +94,12 @@ class Weight(Node):
     keywords: dict[str, Any] = field(default_factory=dict)
     slot: int | None = None  # without a function, which of the cell's tensors it is
     constant: float | None = None  # its every element, if that is known
+
+    @functools.cached_property
+    def is_of_first_argument(self) -> bool:
+        """Whether that is a weight, and nothing else depends on the call."""
+        others = leaves_in(self.arguments[1:], (Weight, Constant, torch.device))
+        return bool(self.arguments) and isinstance(self.arguments[0], Weight) and not others and not self.keywords
 
 
 @dataclass(eq=False, kw_only=True)
@@ -212,7 +219,7 @@ def replace_in(value: Any, kind: type | tuple[type, ...], replace: Any) -> Any:
     return value
 
 
-def leaves_in(value: Any, kind: type) -> list[Any]:
+def leaves_in(value: Any, kind: type | tuple[type, ...]) -> list[Any]:
     found: list[Any] = []
     replace_in(value, kind, found.append)
     return found

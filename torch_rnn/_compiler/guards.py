@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_rnn import _C
 from torch_rnn._compiler.graph import Refusal
-from torch_rnn._compiler.stand_ins import is_plain
+from torch_rnn._compiler.stand_ins import has_values, is_plain
 from torch_rnn._torch import recording
 
 MOST_ENTRIES = 50_000
@@ -38,7 +39,7 @@ def _is_users_module(name: str) -> bool:
 
 
 def _signature(tensor: Tensor) -> tuple[Any, ...]:
-    if nn.parameter.is_lazy(tensor) or tensor.is_nested:
+    if nn.parameter.is_lazy(tensor) or tensor.is_nested or tensor.layout != torch.strided:
         return ()
     return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.device
 
@@ -157,6 +158,8 @@ class Guards:
             found = self._watch(self._values_of.setdefault(id(value), value.values()))
             if found:
                 self._watch(value.keys())
+        elif isinstance(value, tuple) and not any(isinstance(each, Tensor) for each in value):
+            found = list(value)
         elif isinstance(value, (list, set, collections.deque, tuple)):
             found = self._watch(value)
             self._undo.append((value, found))
@@ -265,37 +268,26 @@ class Check:
     def __init__(self, guards: Guards, ignored: set[int]) -> None:
         """`ignored` are places among the entries."""
         self._views, self._lengths = list(guards._views), list(guards._lengths)
-        self._is_tensor = [isinstance(each, Tensor) for each in guards._entries]
-        self._is_other = [not each and place not in ignored for place, each in enumerate(self._is_tensor)]
-        self._is_checked = [place not in ignored for place in guards._places]
-        self.watched = set(guards._seen)  # the ids of the objects that it looks into, among other keys
-        self._others = list(itertools.compress(guards._entries, self._is_other))
-        tensors = list(itertools.compress(guards._entries, self._is_tensor))
-        tensors = list(itertools.compress(tensors, self._is_checked))
-        self._types, self._signatures = list(map(type, tensors)), list(map(_signature, tensors))
-        self._twins = [pair for pair in guards._twins if all(self._is_checked[each] for each in pair)]
+        kinds = ["t" if isinstance(each, Tensor) else "o" for each in guards._entries]  # see csrc/python/guards.cpp
+        self._kinds = "".join(each.upper() if place in ignored else each for place, each in enumerate(kinds)).encode()
+        self._expected = [_signature(each) if isinstance(each, Tensor) else each for each in guards._entries]
+        self._types = {place: type(guards._entries[place]) for place in guards._places}
+        self._twins = [pair for pair in guards._twins if ignored.isdisjoint(guards._places[each] for each in pair)]
         self._pinned, self._arrays = guards._pinned, copy.copy(guards._arrays)
+        self.watched = set(guards._seen)  # the ids of the objects that it looks into, among other keys
+
+    def _is_like(self, value: Any, place: int) -> bool:
+        is_tensor = type(value) is self._types[place] or (isinstance(value, Tensor) and is_plain(value))
+        return is_tensor and _signature(value) == self._expected[place]
 
     def tensors(self) -> list[Tensor] | None:
         """What each slot holds now, or None if the trace is out of date."""
-        if list(map(len, self._views)) != self._lengths:
-            return None
-        entries = list(itertools.chain.from_iterable(self._views))
-        if not all(map(operator.is_, itertools.compress(entries, self._is_other), self._others)):
-            for now, before in zip(itertools.compress(entries, self._is_other), self._others, strict=True):
-                if now is not before and not (type(now) is type(before) and type(now) in NUMBERS and now == before):
-                    return None
-        tensors = list(itertools.compress(entries, self._is_tensor))
-        checked = list(itertools.compress(tensors, self._is_checked))
-        if list(map(type, checked)) != self._types and not all(
-            isinstance(each, Tensor) and is_plain(each) for each in checked
-        ):
-            return None
-        if (
-            list(map(_signature, checked)) != self._signatures
-            or any(tensors[first] is not tensors[second] for first, second in self._twins)
-            or not all(torch.equal(tensors[slot], values) for slot, values in self._pinned.items())
-            or any(array.tobytes() != saved.tobytes() for array, saved in self._arrays)
-        ):
-            return None
-        return tensors
+        tensors = _C.current_tensors(self._views, self._lengths, self._kinds, self._expected, self._is_like)
+        if tensors is None or not (self._twins or self._pinned or self._arrays):
+            return tensors
+        is_current = (
+            all(tensors[first] is tensors[second] for first, second in self._twins)
+            and all(has_values(tensors[slot]) and tensors[slot].equal(values) for slot, values in self._pinned.items())
+            and all(array.tobytes() == saved.tobytes() for array, saved in self._arrays)
+        )
+        return tensors if is_current else None

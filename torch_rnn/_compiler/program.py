@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_rnn._cell_calls import Arguments, autocast_on
-from torch_rnn._compiler.evaluation import Evaluation, Selections, Take, Weights, taking
+from torch_rnn._compiler.evaluation import Evaluation, Selections, Take, Weights, taking, whole
 from torch_rnn._compiler.graph import Graph, Level, Node, Refusal, Source, Weight, leaves_in
 from torch_rnn._compiler.phases import Scheduler
 from torch_rnn._compiler.pieces import Pieces, Taken
@@ -40,7 +40,7 @@ def _taker(taken: Taken) -> Take:
         take = taking(taken.rows, node.width)
         return take if len(node.shape) == 1 else lambda tensor: take(tensor.reshape(-1))
     rows, columns = taking(taken.rows, node.shape[0], 0), taking(taken.columns, node.shape[1], 1)
-    return lambda tensor: rows(columns(tensor))
+    return columns if rows is whole else rows if columns is whole else lambda tensor: rows(columns(tensor))
 
 
 def _flat(tensor: Tensor, axes: int) -> Tensor:
@@ -78,15 +78,18 @@ class Program:
         ]
         self.in_torch = [node for node in graph.ancestors(*self.step.inputs) if not isinstance(node, (Source, Weight))]
         self.computes_in_torch = None in self.output_places or any(node.level == Level.INPUT for node in self.in_torch)
-        self.has_gradients = [any(node.differentiable for node in graph.nodes_in(each)) for each in graph.outputs] + [
-            True
-        ] * len(graph.next_states)  # a row that takes no step keeps its first state
+        self.has_gradients = [any(node.differentiable for node in graph.nodes_in(each)) for each in graph.outputs]
+        self.has_gradients += [True] * len(graph.next_states)  # a row that takes no step keeps its first state
+        inputs = {node.columns: node.index for node in self.sources if node.level == Level.INPUT}
+        self.input_places = [inputs.get(each) for each in self.step.inputs]  # where it is one of the call's, whole
+        self.is_direct = None not in self.input_places and self.output_places == list(range(len(self.engine_outputs)))
         self.slots = [node.slot for node in graph.nodes if isinstance(node, Weight) and node.slot is not None]
 
     def backend_on(self, device: torch.device) -> str:
         """Has the engine read the step, and on a GPU try it."""
         try:
-            backend, obstacle = _EXPLAIN_STEP(torch.empty(0, dtype=self.dtype, device=device), self.step.text)
+            with recording.unseen(device):
+                backend, obstacle = _EXPLAIN_STEP(torch.empty(0, dtype=self.dtype, device=device), self.step.text)
         except ValueError as error:
             raise Refusal(str(error).removeprefix("Scan: ")) from error
         if obstacle:
@@ -123,32 +126,31 @@ class Program:
         )
         for like in self.results[len(self.graph.outputs) + len(states) :]:
             states.append(torch.zeros(positions.rows, like.numel(), dtype=like.dtype, device=device))
-        results = self._run_fused(inputs, states, contexts, Weights(self.graph, slots, device), positions)
-        if any(each.requires_grad for each in results) and not recording.is_fake(results[0]):
+        weights = Weights(self.graph, slots, device)
+        if self.is_direct:
+            results = self._run_engine([inputs[each] for each in self.input_places], states, weights, positions)  # type: ignore[index]
+        else:
+            results = self._run_with_torch(inputs, states, contexts, weights, positions)
+        if (
+            torch.is_grad_enabled()
+            and any(each.requires_grad for each in results)
+            and not recording.is_fake(results[0])
+        ):
             replay = _Replay(self, positions, len(inputs), len(states), len(contexts))
             results = list(
                 _Twice.apply(replay, *results, *inputs, *states, *contexts, *(slots[each] for each in self.slots))
             )
         return list(map(_shaped, results, self.results, self.has_gradients))
 
-    def _run_fused(
-        self, inputs: list[Tensor], states: list[Tensor], contexts: list[Tensor], weights: Weights, positions: Positions
+    def _run_engine(
+        self, inputs: list[Tensor], states: list[Tensor], weights: Weights, positions: Positions
     ) -> list[Tensor]:
-        tokens = _Tokens(positions, self.computes_in_torch)
-        known = self._known([tokens.take(each) for each in inputs], (), contexts)
-        evaluation = Evaluation(self.selections, weights, known, tokens.spread, tokens.shape, positions.rows)
-        given: list[Tensor] = []
-        for columns in self.step.inputs:
-            if columns:
-                rows = tokens.put(evaluation.columns(columns))
-            else:
-                rows = torch.zeros(1, device=positions.device).expand(*positions.shape, 1)
-            given.append(rows if rows.dtype == torch.bool and given else _cast(rows, self.dtype))
-        packed = positions.packed
-        results = _SCAN_STEP(
-            given,
-            [_cast(each, self.dtype) for each in states],
-            [_cast(take(weights[node]), self.dtype) for node, take in self.takers],
+        dtype, packed = self.dtype, positions.packed
+        taken = [take(weights[node]) for node, take in self.takers]
+        results: list[Tensor] = _SCAN_STEP(
+            [each if index and each.dtype is torch.bool else _cast(each, dtype) for index, each in enumerate(inputs)],
+            [each if each.dtype is dtype else each.to(dtype) for each in states],
+            [each if each.dtype is dtype else each.to(dtype) for each in taken],
             self.step.text,
             positions.lengths,
             positions.mask,
@@ -156,6 +158,21 @@ class Program:
             *((packed.batch_sizes, packed.sorted_indices) if packed else ()),
             reverse=positions.reverse,
         )
+        return results
+
+    def _run_with_torch(
+        self, inputs: list[Tensor], states: list[Tensor], contexts: list[Tensor], weights: Weights, positions: Positions
+    ) -> list[Tensor]:
+        tokens = Tokens(positions, self.computes_in_torch)
+        known = self._known([tokens.take(each) for each in inputs], (), contexts)
+        evaluation = Evaluation(self.selections, weights, known, tokens.spread, tokens.shape, positions.rows)
+        given: list[Tensor] = []
+        for columns, place in zip(self.step.inputs, self.input_places, strict=True):
+            if columns:
+                given.append(tokens.put(evaluation.columns(columns)) if place is None else inputs[place])
+            else:
+                given.append(torch.zeros(1, device=positions.device).expand(*positions.shape, 1))
+        results = self._run_engine(given, states, weights, positions)
         if None in self.output_places:
             known.update({node: _cast(tokens.take(results[index]), node.dtype) for index, node in self.given_to_torch})
         outputs = [
@@ -167,7 +184,7 @@ class Program:
         for index, place in enumerate(self.output_places):
             if place is not None and place in self.output_places[:index]:
                 outputs[index] = outputs[index].clone()  # each may be changed in place
-        return outputs + results[len(self.engine_outputs) :]  # type: ignore[no-any-return]
+        return outputs + results[len(self.engine_outputs) :]
 
     def run_in_loop(
         self,
@@ -197,7 +214,7 @@ class Program:
         return outputs + final
 
 
-class _Tokens:
+class Tokens:
     """The positions that torch works on. If it computes anything, skipped ones are left out, with their NaN.
 
     A trace or a GPU cannot wait to learn how many those are. There a real token takes the place of each.

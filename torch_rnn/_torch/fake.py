@@ -16,10 +16,11 @@ _ON_THE_HOST = ("lengths", "batch_sizes")
 def _on_one_device(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
     names = [argument.name for argument in require(operator, "_schema", _FEATURE).arguments]
     given = dict(zip(names, args, strict=False))
+    first = given["input"] if "input" in given else given["inputs"][0]
     for name in _ON_THE_HOST:
-        if given.get(name) is not None and given[name].is_cpu and given["input"].is_cuda:
+        if given.get(name) is not None and given[name].is_cpu and first.is_cuda:
             with mode:
-                given[name] = given[name].to(given["input"].device)
+                given[name] = given[name].to(first.device)
     return mode.__torch_dispatch__(operator, types, tuple(given.values()), kwargs)
 
 
@@ -27,5 +28,6 @@ def register() -> None:
     if (mode := find("torch._subclasses.fake_tensor", "FakeTensorMode")) is None:
         warn_of_missing("FakeTensorMode", _FEATURE, with_module="torch._dynamo")
         return
-    for name in ("torch_rnn::_scan", "torch_rnn::_scan_and_save", "torch_rnn::_scan_backward"):
-        torch.library.register_torch_dispatch(name, mode, _on_one_device)
+    for name in ("torch_rnn::_scan", "torch_rnn::_scan_step"):
+        for form in ("", "_and_save", "_backward"):
+            torch.library.register_torch_dispatch(name + form, mode, _on_one_device)

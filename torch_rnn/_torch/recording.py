@@ -1,5 +1,6 @@
 """What it takes to watch a cell's operators go by, and to take its arguments apart."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -107,6 +108,11 @@ def is_faking() -> bool:
 def real_tensors() -> Any:
     """A context in which no trace sees an operator."""
     return require(torch.utils._python_dispatch, "_disable_current_modes", _FEATURE)()
+
+
+def unseen(device: torch.device) -> Any:
+    """The same, unless the device may exist only for fake tensors."""
+    return contextlib.nullcontext() if is_faking() and device.type != "cpu" else real_tensors()
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ static_assert(kTogether % kVectorsPerLine == 0 && kRoutineLines % kTogether == 0
 
 consteval bool is_hot(Op op) {
   const bool is_arithmetic = op == Op::kCopy || (op >= Op::kAdd && op <= Op::kDiv) || op >= Op::kSigmoidGrad;
-  return is_arithmetic || op == Op::kSigmoid || op == Op::kTanh || op == Op::kExp;
+  return is_arithmetic || op == Op::kSigmoid || op == Op::kTanh || op == Op::kExp || op == Op::kLog1p;
 }
 
 // The last line is repeated up to a multiple of `kTogether`, its temporaries too, since not every operation repeats it.

@@ -62,22 +62,10 @@ class Phases : protected Walk<T> {
            to, normal, scale, gain, shift, gain_grad, shift_grad},
           rows);
     }
-    Norm<T> norm{};
-    norm.segments = reduction.operand.parts;
-    norm.count = task.units;
-    norm.width = lines.end * kLine<T>;
-    norm.epsilon = reduction.epsilon;
-    norm.gain = gain;
-    norm.shift = shift;
-    norm.gain_grad = gain_grad;
-    norm.shift_grad = shift_grad;
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      norm.from = from[row];
-      norm.to = to[row];
-      norm.normal = normal[row];
-      norm.scale = scale[row];
-      (reduction.backward ? kernels_.normalize_backward : kernels_.normalize)(norm);
-    }
+    (reduction.backward ? kernels_.normalize_backward : kernels_.normalize)(
+        {reduction.operand.parts, task.units, lines.end * kLine<T>, reduction.epsilon, from, to, gain, shift, normal,
+         scale, gain_grad, shift_grad},
+        rows);
   }
 
   void run(const step::Gather& phase, const Task<T>& task, const Tokens& tokens, Range rows, Range lines) const {

@@ -24,7 +24,8 @@ struct Pool {
 
 template <class T>
 class Team {
-  static constexpr int kUsualMatrices = 16;  // a step with more allocates in each call
+  static constexpr int kUsualMatrices = 16;  // a backward pass with more allocates in each call
+  static constexpr int kMostMatrices = 256;  // as many as a step has phases, since a stream may not allocate
 
  public:
   // A 16-bit gradient is rounded once, when its sum is complete. With one chunk in all, that is at once: it goes
@@ -124,7 +125,7 @@ class Team {
   Pool by_group, by_thread;
   Barrier* barriers = nullptr;  // one for each group, then one for all
   // Of `Layout::products`, in whichever list goes with the program.
-  c10::SmallVector<ForwardMatrix<T>, kUsualMatrices> forward_matrices;
+  c10::SmallVector<ForwardMatrix<T>, kMostMatrices> forward_matrices;
   c10::SmallVector<BackwardMatrix<T>, kUsualMatrices> backward_matrices;
 
  private:

@@ -121,8 +121,10 @@ class Worker : Phases<T> {
     const bool at_once =
         length_of(mine) <= kBlockLines || team_.forward_matrices[tasks.front().matrix].is_read_by_panels();
     const int64_t blocks = at_once ? 1 : (length_of(mine) + kBlockLines - 1) / kBlockLines;
+    const bool is_even = length_of(mine) == blocks * kBlockLines;  // which saves the divisions
     for (int64_t done = 0; done < blocks; ++done) {
-      const Range lines = at_once ? mine : part_of(mine, tokens.step % 2 == 0 ? done : blocks - 1 - done, blocks);
+      const int64_t block = tokens.step % 2 == 0 ? done : blocks - 1 - done, first = mine.begin + block * kBlockLines;
+      const Range lines = at_once ? mine : is_even ? Range{first, first + kBlockLines} : part_of(mine, block, blocks);
       for (const Task<T>& task : tasks) Base::run(task, tokens, lines);
     }
   }

@@ -1,0 +1,67 @@
+// The check of a cell that each call of a Scan makes. torch_rnn/_compiler/guards.py holds all that it compares, so that
+// the garbage collector sees every reference.
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Dtype.h>
+
+#include "python/bindings.h"
+#include "python/values.h"
+
+namespace torch_rnn {
+namespace {
+
+enum Kind : char { kObject = 'o', kTensor = 't', kAnyObject = 'O', kAnyTensor = 'T' };
+
+bool is_same_object(PyObject* now, PyObject* before) {
+  if (now == before) return true;
+  const bool is_number = PyLong_CheckExact(now) || PyFloat_CheckExact(now) || PyUnicode_CheckExact(now) ||
+                         PyBytes_CheckExact(now) || PyComplex_CheckExact(now);
+  return is_number && Py_TYPE(now) == Py_TYPE(before) && py::handle(now).equal(py::handle(before));
+}
+
+// `signature` is (shape, dtype, requires_grad, device), or anything else for a tensor that has none.
+bool is_plainly_like(PyObject* now, PyObject* signature) {
+  if (!THPVariable_CheckExact(now) || PyTuple_GET_SIZE(signature) != 4) return false;
+  const Tensor& tensor = THPVariable_Unpack(now);
+  PyObject* const shape = PyTuple_GET_ITEM(signature, 0);
+  if (tensor.is_nested() || tensor.layout() != at::kStrided || tensor.dim() != PyTuple_GET_SIZE(shape)) return false;
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    PyObject* const size = PyTuple_GET_ITEM(shape, axis);
+    if (!PyLong_CheckExact(size) || PyLong_AsLongLong(size) != tensor.size(axis)) return false;
+  }
+  return tensor.scalar_type() == reinterpret_cast<THPDtype*>(PyTuple_GET_ITEM(signature, 1))->scalar_type &&
+         tensor.requires_grad() == (PyTuple_GET_ITEM(signature, 2) == Py_True) &&
+         tensor.device() == reinterpret_cast<THPDevice*>(PyTuple_GET_ITEM(signature, 3))->device;
+}
+
+// `kinds` and `expected` describe the entries of all `views`, one after another. Returns those in a tensor's place, or
+// None if something has changed. is_like(entry, its place) decides about a tensor that is not plainly as expected.
+py::object current_tensors(const py::list& views, const py::list& lengths, const py::bytes& kinds,
+                           const py::list& expected, const py::function& is_like) {
+  const auto kind_of = static_cast<std::string_view>(kinds);
+  py::list tensors;
+  size_t place = 0;
+  for (size_t index = 0; index < views.size(); ++index) {
+    const py::handle view = PyList_GET_ITEM(views.ptr(), index);
+    const size_t length = PyLong_AsSize_t(PyList_GET_ITEM(lengths.ptr(), index)), end = place + length;
+    if (py::len(view) != length) return py::none();
+    if (length == 0) continue;
+    for (const py::handle entry : view) {
+      if (place == end) return py::none();
+      PyObject* const before = PyList_GET_ITEM(expected.ptr(), place);
+      const char kind = kind_of[place];
+      if (kind == kObject && !is_same_object(entry.ptr(), before)) return py::none();
+      if (kind == kTensor && !is_plainly_like(entry.ptr(), before) && !is_like(entry, place).cast<bool>())
+        return py::none();
+      if (kind == kTensor || kind == kAnyTensor) tensors.append(entry);
+      ++place;
+    }
+    if (place != end) return py::none();
+  }
+  return tensors;
+}
+
+}  // namespace
+
+void bind_guards(py::module_& module) { module.def("current_tensors", current_tensors); }
+
+}  // namespace torch_rnn
