@@ -46,4 +46,4 @@ def run_file(path, inputs):
 
 
 def recurrent_nodes(path):
-    return [node.op_type for node in onnx.load(path).graph.node if node.op_type in ("LSTM", "GRU", "RNN")]
+    return [node.op_type for node in onnx.load(path).graph.node if node.op_type in ("LSTM", "GRU", "RNN", "Scan")]

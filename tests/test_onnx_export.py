@@ -101,6 +101,77 @@ def test_a_layer_becomes_one_node_a_level_and_takes_other_sizes(case, dynamo, pa
     assert_close(x, expected, 1e-6)
 
 
+def with_reset(layer, x, reset, mask=None, lengths=None, *hx):
+    x = x if mask is None else torch.where(mask.unsqueeze(-1), x, torch.nan)
+    return layer(x, hx or None, reset=reset, mask=mask, lengths=lengths)
+
+
+NORM, ZONE = {"layer_norm": True}, {"zoneout": 0.2}
+SCANNED = {
+    "lstm-norm": ("LSTM", NORM, plain, ["TB3"]),
+    "lstm-projection": ("LSTM", {"proj_size": 2, "reverse": True}, with_lengths, ["TB3", "B", "1B2", "1B4"]),
+    "lstm-zoneout": ("LSTM", {"input_forget": True, "bias": False, **ZONE}, with_lengths, ["T3", "", "14", "14"]),
+    "lstm-reset": ("LSTM", {"num_layers": 2, "dropout": 0.5, **BOTH}, with_reset, ["TB3", "TB"]),
+    "lstm-all": (
+        "LSTM",
+        {"proj_size": 3, "peephole": True, "clip": 1.7, "activations": TWO_SETS, "batch_first": True}
+        | {"num_layers": 2, "weight_dropout": 0.5, "recurrent_dropout": 0.5, **NORM, **ZONE, **BOTH},
+        with_reset,
+        ["BT3", "BT", "BT", "B", "4B3", "4B4"],
+    ),
+    "gru-norm": ("GRU", {"backend": "composite", **NORM, **ZONE}, with_mask, ["TB3", "TB"]),
+    "gru-first-form": ("GRU", {"reset_after": False, **NORM, **BOTH}, with_reset, ["TB3", "TB", "TB", "B", "2B4"]),
+    "rnn": ("RNN", {"nonlinearity": "relu", "bias": False, **NORM}, with_reset, ["T3", "T"]),
+    "indrnn": ("IndRNN", {"activations": ["Tanh", ("Elu", 0.4)], **NORM, **ZONE, **BOTH}, with_reset, ["TB3", "TB"]),
+}
+
+
+@pytest.mark.parametrize(("case", "dynamo"), [(case, False) for case in SCANNED] + [("lstm-all", True), ("rnn", True)])
+def test_options_that_the_recurrent_nodes_lack_make_a_scan_for_each_level_and_direction(case, dynamo, path):
+    kind, options, function, axes = SCANNED[case]
+    layer = layer_of(kind, **options)
+    nodes = ["Scan"] * layer.num_layers * (1 + layer.bidirectional)
+    assert_exports(Calling(function, layer), axes, nodes, path, dynamo, lengths=[5])
+
+
+@pytest.mark.parametrize("name", _conventions.FUNCTIONS)
+def test_each_activation_exports_in_a_scan(name, path):
+    assert_exports(Calling(plain, layer_of("RNN", activations=[name], **ZONE)), ["TB3"], ["Scan"], path, dynamo=False)
+
+
+@each_exporter
+def test_only_the_cells_and_layers_that_need_a_scan_get_one_and_load_says_so(dynamo, path):
+    def function(modules, x, h):
+        return modules[0](x[0], (h, h)), modules[1](x[0, 0]), modules[2](x), modules[3](x)
+
+    cells = [layer_of("LSTMCell", **NORM), layer_of("GRUCell", **NORM)]
+    modules = nn.ModuleList([*cells, layer_of("GRU"), torch_rnn.haste.LayerNormLSTM(3, 4, zoneout=0.1)])
+    assert_exports(Calling(function, modules), ["TB3", "B4"], ["Scan", "Scan", "GRU", "Scan"], path, dynamo)
+    with pytest.warns(UserWarning, match="no layer is made of the Scan node .* and 2 more") as caught:
+        (loaded,) = torch_rnn.onnx.load(path).values()
+    assert caught[0].filename == __file__
+    assert_close(list(loaded.parameters()), list(modules[2].parameters()))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float16, 2e-3)])
+def test_a_scanned_layer_keeps_its_dtype(dtype, tolerance, path):
+    model = Calling(plain, layer_of("LSTM", proj_size=2, **NORM, **ZONE)).to(dtype).eval()
+    export(model, [torch.randn(5, 2, 3, dtype=dtype)], ["TB3"], path, dynamo=False)
+    x = torch.randn(7, 3, 3, dtype=dtype)
+    torch.testing.assert_close(run_file(path, [x]), list(model(x)), atol=tolerance, rtol=0)
+
+
+def test_packed_input_exports_with_a_reset(path):
+    def function(layer, x, lengths, reset):
+        packed, state = layer(pack_padded_sequence(x, lengths, True, enforce_sorted=False), reset=reset)
+        return pad_packed_sequence(packed)[0], state
+
+    model, axes = Calling(function, layer_of("LSTM", batch_first=True, proj_size=2, **BOTH)).eval(), ["BT3", "B", "BT"]
+    export(model, sample(axes, 5, 2, [2, 5]), axes, path, dynamo=False)
+    inputs = sample(axes, 7, 3, [3, 7, 5])
+    assert_close(run_file(path, inputs), model(*inputs), TOLERANCE)
+
+
 @each_exporter
 def test_cells_export(dynamo, path):
     def function(cells, x, h, c):
@@ -221,11 +292,8 @@ def test_the_default_exporter_refuses_packed_input_by_name(path):
 @pytest.mark.parametrize(
     ("name", "options", "call", "dynamo"),
     [
-        ("layer_norm", {"layer_norm": True}, {}, False),
-        ("layer_norm", {"layer_norm": True, "backend": "composite"}, {}, True),
-        ("proj_size", {"proj_size": 2}, {}, False),
-        ("zoneout", {"zoneout": 0.1}, {}, False),
-        ("reset", {}, {"reset": torch.zeros(5, 2)}, False),
+        ("return_states", {"layer_norm": True, "backend": "composite"}, {"return_states": True}, True),
+        ("zoneout in training mode", {"zoneout": 0.1}, {}, False),
         ("return_states", {}, {"return_states": True}, False),
         ("dropout in training mode", {"dropout": 0.5, "num_layers": 2}, {}, True),
         ("weight_dropout in training mode", {"weight_dropout": 0.5}, {}, False),

@@ -15,9 +15,11 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from torch_rnn._calls import State, as_state, positional_arguments, run_layer
 from torch_rnn._library import LAYER_OPERATORS, NODE_OPERATORS, STEP_OPERATORS, operators
-from torch_rnn._torch import dispatcher, tracer
+from torch_rnn._torch import dispatcher, exporters, tracer
 from torch_rnn.onnx import _conventions as conventions
 from torch_rnn.onnx._node import Weights, fixed_size, run_node
+from torch_rnn.onnx._scan import layers as scans
+from torch_rnn.onnx._scan.translation import call_of
 
 _Arguments = Mapping[str, Any]  # all of an operator's, by name
 
@@ -25,7 +27,9 @@ _Arguments = Mapping[str, Any]  # all of an operator's, by name
 # What can be exported. Any other cell is refused, and so is any other argument that differs from its default.
 _TITLES = {"lstm": "LSTM", "gru": "GRU", "rnn": "RNN", "indrnn": "IndRNN"}
 _NODES = {"lstm": "lstm", "gru": "gru", "rnn": "rnn", "indrnn": "rnn"}  # the node that computes each cell
+_OF_SCANS = ("layer_norm", "proj_size", "zoneout", "reset")  # which those nodes lack, so a Scan takes their place
 _OF_LAYERS = {
+    *_OF_SCANS,
     *("input", "hx", "weights", "lengths", "mask", "_build", "backend", "training"),
     *("num_layers", "bidirectional", "reverse", "batch_first", "bias"),
     *("nonlinearity", "activations", "clip", "peephole", "input_forget", "reset_after"),
@@ -58,7 +62,8 @@ def _refuse_unlisted(title: str, cell: str, listed: set[str], given: _Arguments,
     if "batch_sizes" in others:
         raise NotImplementedError(f"{failure} packed input; pass padded input and lengths, or use dynamo=False")
     if names := [name for name in others if name not in _IN_EVAL_MODE]:
-        raise NotImplementedError(f"{failure} {' and '.join(names)}, which ONNX's recurrent nodes cannot express")
+        raise NotImplementedError(f"{failure} {' and '.join(names)}, which has no translation")
+    others += ["zoneout"] * bool(given.get("zoneout"))
     if given.get("training") and (names := [name for name in others if name != "dropout" or given["num_layers"] > 1]):
         raise NotImplementedError(f"{failure} {' and '.join(names)} in training mode; call eval() first")
 
@@ -120,10 +125,9 @@ def _run_stack(
 
 
 def _run_masked_stack(
-    cell: str, given: _Arguments, x: Tensor, hx: Sequence[Tensor], lengths: Tensor | None, mask: Tensor
+    cell: str, given: _Arguments, x: Tensor, hx: Sequence[Tensor], lengths: Tensor | None, active: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
     """Moves each row's true steps to its front, where a length describes them, and moves the outputs back."""
-    active = mask.to(torch.bool)
     steps_so_far = torch.ones_like(active, dtype=torch.int64).cumsum(0)
     if lengths is not None:
         active = active & (steps_so_far <= lengths)
@@ -131,6 +135,10 @@ def _run_masked_stack(
     places = (torch.where(active, active_so_far, counts + steps_so_far - active_so_far) - 1).unsqueeze(2)
     y, states = _run_stack(cell, given, x.scatter(0, places.expand_as(x), x), hx, counts)
     return y.gather(0, places.expand_as(y)), states
+
+
+def _needs_scan(given: _Arguments) -> bool:
+    return any(isinstance(value, Tensor) or value for value in map(given.get, _OF_SCANS))
 
 
 def _layer(cell: str, given: _Arguments) -> list[Tensor]:
@@ -143,17 +151,22 @@ def _layer(cell: str, given: _Arguments) -> list[Tensor]:
     lengths = given["lengths"]
     if lengths is not None:
         lengths = (lengths if batched else lengths.reshape(1)).to(x.device, torch.int64)
-    if given["mask"] is None:
+    mask, reset = (
+        None if given[name] is None else time_major(given[name]).to(torch.bool) for name in ("mask", "reset")
+    )
+    if _needs_scan(given):
+        y, states = scans.run_stack(cell, given, x, hx, lengths=lengths, mask=mask, reset=reset)
+    elif mask is None:
         y, states = _run_stack(cell, given, x, hx, lengths)
     else:
-        y, states = _run_masked_stack(cell, given, x, hx, lengths, time_major(given["mask"]))
+        y, states = _run_masked_stack(cell, given, x, hx, lengths, mask)
     return [time_major(y), *states] if batched else [each.squeeze(1) for each in (y, *states)]
 
 
 def _cell(cell: str, given: _Arguments) -> list[Tensor]:
     batched = given["input"].dim() == 2
     x, *hx = (each[None] if batched else each[None, None] for each in (given["input"], *given["hx"]))
-    _, states = _run_stack(cell, given, x, hx, None)
+    _, states = scans.run_stack(cell, given, x, hx) if _needs_scan(given) else _run_stack(cell, given, x, hx, None)
     return [state.squeeze(0) if batched else state.flatten() for state in states]
 
 
@@ -236,9 +249,10 @@ def run_packed(
     if order is not None:
         states = [state.index_select(1, order) for state in states]
     batch_first, keywords = keywords.get("batch_first"), {**keywords, "batch_first": False}
-    if (mask := keywords.get("mask")) is not None:
-        mask = mask.t() if batch_first else mask
-        keywords["mask"] = mask if order is None else mask.index_select(1, order)
+    for name in ("mask", "reset"):
+        if (flags := keywords.get(name)) is not None:
+            flags = flags.t() if batch_first else flags
+            keywords[name] = flags if order is None else flags.index_select(1, order)
     padded, keywords["lengths"] = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
     output, final = run_layer(cell, padded, states, weights, dict(keywords))
     packed = pack_padded_sequence(output, keywords["lengths"])
@@ -259,6 +273,13 @@ def _decomposition(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     return dispatcher.run_composite_kernel(operator, *arguments, **keywords)
 
 
+def _scan_nodes(opset: int, arguments: Sequence[Any], keywords: _Arguments) -> tuple[list[Any], list[Any]]:
+    from torch_rnn.onnx._scan import to_ir  # it needs packages that the exporter has by now
+
+    return to_ir.write(call_of(dispatcher.named_arguments(operators._scan_step.default, arguments, keywords)), opset)
+
+
 def register() -> None:
+    exporters.translate_with(operators._scan_step.default, _scan_nodes)
     rewritten = (*_REWRITES, operators.permute.default)
     dispatcher.decompose_with({each: functools.partial(_decomposition, each) for each in rewritten})

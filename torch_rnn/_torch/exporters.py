@@ -1,0 +1,95 @@
+"""The insides of torch's two ONNX exporters, which have no public way to write a node that holds a graph."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rnn._imports import when_imported
+from torch_rnn._torch import find, require, warn_of_missing
+
+_FEATURE = "ONNX export of a Scan node"
+_EXPORTER = "torch.onnx._internal.exporter"
+_TRANSLATIONS = f"{_EXPORTER}._torchlib.ops"
+
+Shape = Sequence[int | None] | None
+
+
+def translate_with(operator: Any, write: Callable[[int, Any, Any], tuple[list[Any], list[Any]]]) -> None:
+    """Has the default exporter call write(opset, arguments, keywords) for the operator's nodes and results."""
+
+    def translation(*arguments: Any, **keywords: Any) -> list[Any]:
+        recorder = require(sys.modules[f"{_EXPORTER}._core"], "current_tracer", _FEATURE)
+        nodes, results = write(recorder.opset.version, arguments, keywords)
+        recorder.nodes.extend(nodes)
+        return results
+
+    def register(_translations: Any) -> None:
+        if (add := find(f"{_EXPORTER}._torchlib._torchlib_registry", "onnx_impl")) is None:
+            warn_of_missing("onnx_impl", _FEATURE, with_module=_TRANSLATIONS)
+        else:
+            add(operator, no_compile=True)(translation)
+
+    when_imported(_TRANSLATIONS, register)
+
+
+def set_type(value: Any, dtype: torch.dtype, shape: Shape) -> None:
+    """Of a value in a TorchScript graph."""
+    kind = require(torch._C, "TensorType", _FEATURE).get().with_dtype(dtype)
+    value.setType(kind if shape is None else kind.with_sizes(list(shape)))
+
+
+def _suffix(attribute: Any) -> str:
+    """TorchScript's letter for an attribute's type. Our lists hold integers."""
+    return "t" if isinstance(attribute, Tensor) else "f" if isinstance(attribute, float) else "i"
+
+
+class ScriptBody:
+    """A TorchScript graph that becomes an attribute. No pass of the exporter looks into it."""
+
+    def __init__(self) -> None:
+        self.graph, self._count = require(torch._C, "Graph", _FEATURE)(), 0
+
+    def _named(self, value: Any) -> Any:
+        """Unlike any in the graph around it."""
+        self._count += 1
+        return value.setDebugName(f"step_value_{self._count}")
+
+    def add_input(self, dtype: torch.dtype, shape: Shape) -> Any:
+        set_type(value := self._named(self.graph.addInput()), dtype, shape)
+        return value
+
+    def add_output(self, value: Any, dtype: torch.dtype, shape: Shape) -> None:
+        set_type(value, dtype, shape)
+        self.graph.registerOutput(value)
+
+    def add_node(self, operator: str, inputs: list[Any], outputs: int, attributes: Mapping[str, Any]) -> list[Any]:
+        node = self.graph.insertNode(self.graph.create(f"onnx::{operator}", inputs, outputs))
+        for name, each in attributes.items():
+            getattr(node, _suffix(each) + "s" * isinstance(each, list) + "_")(name, each)
+        return [self._named(each) for each in node.outputs()]
+
+
+class ScriptGraph:
+    """The graph that a `symbolic` method is given."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def add_node(self, operator: str, inputs: list[Any], outputs: int, attributes: Mapping[str, Any]) -> list[Any]:
+        if operator != "Scan":
+            typed = {f"{name}_{_suffix(each)}": each for name, each in attributes.items()}
+            results = self._context.op(operator, *inputs, **typed, outputs=outputs)
+            return [results] if outputs == 1 else list(results)
+        # Its `op` takes no graph.
+        node = self._context.block.addNode("onnx::Scan", inputs)
+        for _ in range(1, outputs):
+            node.addOutput()
+        for name, each in attributes.items():
+            if isinstance(each, ScriptBody):
+                node.g_(name, each.graph)
+            else:
+                getattr(node, "is_" if isinstance(each, list) else "i_")(name, each)
+        return list(node.outputs())

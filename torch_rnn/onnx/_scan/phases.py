@@ -1,0 +1,167 @@
+"""Writes a step's phases as nodes, for all tokens [T, B, ·] or for those of one step [B, ·]."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torch_rnn.onnx._scan.graph import Graph, Value
+from torch_rnn.onnx._scan.operations import COMPARISONS, OPERATIONS
+from torch_rnn.onnx._scan.text import Gather, Part, Phase, Pointwise, Product, Reduction, Slice, Step
+
+
+class Weights:
+    """Their nodes are outside the Scan, where an exporter or a runtime can fold them."""
+
+    def __init__(self, graph: Graph, step: Step, given: Sequence[Value]) -> None:
+        self.graph, self.step, self.given = graph, step, given
+
+    def is_vector(self, part: Part) -> bool:
+        return self.step.values[part.value] in self.step.vectors
+
+    def vector(self, parts: Slice) -> Value:
+        whole, (_, first, units) = self.step.values[parts[0].value], parts[0]
+        value = self.given[self.step.vectors[whole]]
+        return (
+            value if parts == whole else self.graph.add("Slice", value, [first * units], [(first + len(parts)) * units])
+        )
+
+    def transposed(self, product: Product) -> Value:
+        """[depth, parts × units], or that for each block."""
+        graph, matrix, blocks = self.graph, self.given[product.weight], product.blocks
+        if blocks == 1:
+            return graph.add("Transpose", matrix, perm=[1, 0])
+        depth = product.operand[0].units // blocks
+        matrix = graph.add("Reshape", matrix, [len(product.result), blocks, -1, depth])
+        return graph.add("Reshape", graph.add("Transpose", matrix, perm=[1, 3, 0, 2]), [blocks, depth, -1])
+
+
+class Phases:
+    """`like` has `axes` axes of tokens. `fetch` gives a part that other phases have computed."""
+
+    def __init__(self, graph: Graph, weights: Weights, like: Value, axes: int, fetch: Callable[[Part], Value]) -> None:
+        self.graph, self.weights, self.like, self.axes, self.fetch = graph, weights, like, axes, fetch
+        self.known: dict[Slice, Value] = {}
+
+    def run(self, phases: Sequence[Phase]) -> None:
+        for phase in phases:
+            if isinstance(phase, Pointwise):
+                self._pointwise(phase)
+            elif isinstance(phase, Product):
+                self._set(phase.result, self._product(phase))
+            elif isinstance(phase, Reduction):
+                self._set(phase.result, self._reduction(phase))
+            else:
+                self._set(phase.result, self._gather(phase))
+
+    def get(self, parts: Slice) -> Value:
+        if parts not in self.known:
+            if self.weights.is_vector(parts[0]):
+                return self.weights.vector(parts)
+            pieces = [self.get((part,)) for part in parts] if len(parts) > 1 else [self.fetch(parts[0])]
+            self.known[parts] = self.graph.join(pieces)
+        return self.known[parts]
+
+    def _set(self, parts: Slice, value: Value) -> None:
+        self.known[parts] = value
+        if len(parts) > 1:
+            pieces = self.graph.add_many("Split", len(parts), value, [part.units for part in parts], axis=-1)
+            self.known.update({(part,): piece for part, piece in zip(parts, pieces, strict=True)})
+
+    def _shape(self, like: Value, kept: int, row: Sequence[int]) -> Value:
+        graph = self.graph
+        return graph.add("Concat", graph.add("Slice", graph.add("Shape", like), [0], [kept]), list(row), axis=0)
+
+    def _with_rows(self, value: Value, units: int) -> Value:
+        return self.graph.add("Expand", value, self._shape(self.like, self.axes, [units]))
+
+    def _reshaped(self, value: Value, *row: int, more_kept: int = 0) -> Value:
+        """A 0 keeps a size. Outside a body, the TorchScript exporter fails on that."""
+        kept = self.axes + more_kept
+        return self.graph.add("Reshape", value, self._shape(value, kept, row) if self.axes > 1 else [*[0] * kept, *row])
+
+    def _product(self, product: Product) -> Value:
+        graph, x, blocks = self.graph, self.get(product.operand), product.blocks
+        matrix, parts, units = self.weights.transposed(product), len(product.result), product.result[0].units
+        if blocks == 1:
+            y = graph.add("MatMul", x, matrix)
+        else:
+            steps, rows = list(range(self.axes - 1)), self.axes - 1
+            x = self._reshaped(x, blocks, product.operand[0].units // blocks)
+            y = graph.add("MatMul", graph.add("Transpose", x, perm=[*steps, rows + 1, rows, rows + 2]), matrix)
+            y = self._reshaped(y, parts, units // blocks, more_kept=1)  # [T, blocks, B, parts, ·]
+            y = self._reshaped(
+                graph.add("Transpose", y, perm=[*steps, rows + 1, rows + 2, rows, rows + 3]), parts * units
+            )
+        return graph.add("Add", y, self.get(product.bias)) if product.bias else y
+
+    def _reduction(self, reduction: Reduction) -> Value:
+        graph, x, kind, groups = self.graph, self.get(reduction.operand), reduction.kind, reduction.groups
+        units = len(reduction.operand) * reduction.operand[0].units
+        if groups > 1:
+            x = self._reshaped(x, groups, units // groups)
+        if kind == "argmax":
+            return graph.cast(graph.add("ArgMax", x, axis=-1, keepdims=int(groups == 1)), graph.dtype)
+        if kind in ("sum", "amax", "max"):
+            return graph.reduce("ReduceSum" if kind == "sum" else "ReduceMax", x, int(groups == 1))
+        gain, shift = (self.get(each) if each else None for each in (reduction.gain, reduction.shift))
+        if kind == "cumsum":
+            y = graph.add("CumSum", x, graph.index(-1))
+        elif kind != "layer_norm":
+            y = graph.add({"softmax": "Softmax", "log_softmax": "LogSoftmax"}[kind], x, axis=-1)
+        elif graph.opset < 17 or graph.dtype != torch.float32:  # ONNX's own norm takes its statistics in float32
+            y = self._normalized(x, reduction.epsilon)
+        elif groups == 1 and gain:
+            return graph.add("LayerNormalization", x, gain, *filter(None, [shift]), axis=-1, epsilon=reduction.epsilon)
+        else:
+            ones = self.weights.graph.add("Expand", 1.0, [units // groups])
+            y = graph.add("LayerNormalization", x, ones, axis=-1, epsilon=reduction.epsilon)
+        y = self._reshaped(y, units) if groups > 1 else y
+        y = graph.add("Mul", y, gain) if gain else y
+        return graph.add("Add", y, shift) if shift else y
+
+    def _normalized(self, x: Value, epsilon: float) -> Value:
+        graph = self.graph
+        centred = graph.add("Sub", x, graph.reduce("ReduceMean", x, 1))
+        variance = graph.reduce("ReduceMean", graph.add("Mul", centred, centred), 1)
+        return graph.add("Div", centred, graph.add("Sqrt", graph.add("Add", variance, epsilon)))
+
+    def _gather(self, gather: Gather) -> Value:
+        sources = {part: self.get((part,)) for part in dict.fromkeys(part for part, _ in gather.units)}
+        for part in filter(self.weights.is_vector, sources):
+            sources[part] = self._with_rows(sources[part], part.units)
+        firsts = dict(zip(sources, itertools.accumulate((part.units for part in sources), initial=0), strict=False))
+        joined, places = self.graph.join(list(sources.values())), [firsts[part] + unit for part, unit in gather.units]
+        if len(places) == sum(part.units for part in sources) and places == list(range(len(places))):
+            return joined
+        if places == list(range(places[0], places[-1] + 1)):
+            return self.graph.add("Slice", joined, places[:1], [places[-1] + 1], [-1])
+        return self.graph.add("Gather", joined, places, axis=-1)
+
+    def _pointwise(self, phase: Pointwise) -> None:
+        graph = self.graph
+        numbers: dict[str, Value] = {}
+        truths: dict[str, Value] = {}  # of comparisons, which are mostly wanted as bools
+        has_rows = {f"p{at}" for at, port in enumerate(phase.ports) if port and not self.weights.is_vector(port[0])}
+
+        def number(word: str) -> Value:
+            if word[0] == "t":
+                return numbers[word]
+            if word[0] == "=":
+                return graph.constant(float(word[1:]))
+            return self.get(port) if (port := phase.ports[int(word[1:])]) else graph.constant(0.0)
+
+        for index, (name, *words) in enumerate(phase.instructions):
+            if name == "set":
+                if port := phase.ports[int(words[0])]:
+                    value = number(words[1])
+                    self._set(port, value if words[1] in has_rows else self._with_rows(value, port[0].units))
+                continue
+            arguments, own = [number(word) for word in words], f"t{index}"
+            if name == "where":
+                arguments[0] = truths.get(words[0]) or OPERATIONS["ne"].write(graph, arguments[0], 0.0)
+            numbers[own] = OPERATIONS[name].write(graph, *arguments)
+            if name in COMPARISONS:
+                truths[own], numbers[own] = numbers[own], graph.cast(numbers[own], graph.dtype)
+            if not has_rows.isdisjoint(words):
+                has_rows.add(own)
