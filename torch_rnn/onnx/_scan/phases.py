@@ -100,10 +100,10 @@ class Phases:
         units = len(reduction.operand) * reduction.operand[0].units
         if groups > 1:
             x = self._reshaped(x, groups, units // groups)
-        if kind == "argmax":
-            return graph.cast(graph.add("ArgMax", x, axis=-1, keepdims=int(groups == 1)), graph.dtype)
-        if kind in ("sum", "amax", "max"):
-            return graph.reduce("ReduceSum" if kind == "sum" else "ReduceMax", x, int(groups == 1))
+        if kind == "sum":
+            return graph.reduce("ReduceSum", x, int(groups == 1))
+        if kind in ("amax", "max", "argmax"):
+            return self._greatest(x, kind == "argmax", int(groups == 1))
         gain, shift = (self.get(each) if each else None for each in (reduction.gain, reduction.shift))
         if kind == "cumsum":
             y = graph.add("CumSum", x, graph.index(-1))
@@ -119,6 +119,15 @@ class Phases:
         y = self._reshaped(y, units) if groups > 1 else y
         y = graph.add("Mul", y, gain) if gain else y
         return graph.add("Add", y, shift) if shift else y
+
+    def _greatest(self, x: Value, wants_index: bool, keepdims: int) -> Value:
+        """To torch NaN is the greatest, which ONNX leaves open."""
+        graph, is_nan = self.graph, self.graph.add("IsNaN", x)
+        nan_or_zero = graph.reduce("ReduceSum", graph.add("Where", is_nan, x, 0.0), keepdims)
+        if not wants_index:
+            return graph.add("Add", graph.reduce("ReduceMax", x, keepdims), nan_or_zero)
+        indices = [graph.add("ArgMax", each, axis=-1, keepdims=keepdims) for each in (graph.cast(is_nan, graph.dtype), x)]
+        return graph.cast(graph.add("Where", graph.add("IsNaN", nan_or_zero), *indices), graph.dtype)
 
     def _normalized(self, x: Value, epsilon: float) -> Value:
         graph = self.graph
