@@ -17,10 +17,10 @@ _TRANSLATIONS = f"{_EXPORTER}._torchlib.ops"
 Shape = Sequence[int | None] | None
 
 
-def translate_with(operator: Any, write: Callable[[int, Any, Any], tuple[list[Any], list[Any]]]) -> None:
+def translate_with(operator: Any, write: Callable[[int, Any, Any], tuple[list[Any], Any]]) -> None:
     """Has the default exporter call write(opset, arguments, keywords) for the operator's nodes and results."""
 
-    def translation(*arguments: Any, **keywords: Any) -> list[Any]:
+    def translation(*arguments: Any, **keywords: Any) -> Any:
         recorder = require(sys.modules[f"{_EXPORTER}._core"], "current_tracer", _FEATURE)
         nodes, results = write(recorder.opset.version, arguments, keywords)
         recorder.nodes.extend(nodes)

@@ -279,7 +279,14 @@ def _scan_nodes(opset: int, arguments: Sequence[Any], keywords: _Arguments) -> t
     return to_ir.write(call_of(dispatcher.named_arguments(operators._scan_step.default, arguments, keywords)), opset)
 
 
+def _unchecked_lengths(_opset: int, arguments: Sequence[Any], _keywords: _Arguments) -> tuple[list[Any], Any]:
+    from torch_rnn.onnx._scan import to_ir
+
+    return to_ir.write_copy(arguments[0])
+
+
 def register() -> None:
+    exporters.translate_with(operators._checked_lengths.default, _unchecked_lengths)
     exporters.translate_with(operators._scan_step.default, _scan_nodes)
     rewritten = (*_REWRITES, operators.permute.default)
     dispatcher.decompose_with({each: functools.partial(_decomposition, each) for each in rewritten})

@@ -49,7 +49,7 @@ def _trace(outline: _Outline) -> tuple[Program, list[int]]:
     x = torch.zeros(1, 1, outline.weight_shapes[0][1], dtype=dtype)
     states = [torch.zeros(1, units, dtype=dtype) for units in outline.state_units]
     with torch.no_grad():
-        compiled = compile_cell(cell, Arguments(cell, x, states, (), False))
+        compiled = compile_cell(cell, Arguments(cell, x, states, (), False).signature())
     if (program := compiled.program) is None:
         raise NotImplementedError(f"cannot export this layer to ONNX, because {compiled.refusal}")
     assert program.step.inputs == [program.sources[0].columns]
@@ -91,7 +91,7 @@ def run_stack(
         shapes = tuple(tuple(fixed_size(each, axis) for axis in range(each.dim())) for each in weights)
         activations = "activations", _activations_of(cell, given["activations"], side)
         program, places = _traced(_Outline(cell, (*options, activations), dtype, shapes, units))
-        known = Weights(program.graph, [weights[place] for place in places])
+        known = Weights(program.graph, [weights[place] for place in places], x.device)
         states = [each[scan] for each in hx] or [x.new_zeros(x.shape[1], each) for each in units]
         taken = [take(known[node]).to(x.dtype) for node, take in program.takers]
         call = Call([x], states, taken, program.step.text, **flags, reverse=side == 1 or given.get("reverse", False))

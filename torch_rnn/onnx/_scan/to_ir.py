@@ -44,3 +44,8 @@ def write(call: Call, opset: int) -> tuple[list[ir.Node], list[ir.Value]]:
     graph = translate(call, [_DTYPES[each.dtype] for each in call.tensors()], opset)
     values = dict(zip(graph.inputs, call.tensors(), strict=True))
     return list(_nodes(graph, values, is_body=False)), [values[each] for each in graph.outputs]
+
+
+def write_copy(value: ir.Value) -> tuple[list[ir.Node], ir.Value]:
+    node = ir.node("Identity", [value])
+    return [node], node.outputs[0]

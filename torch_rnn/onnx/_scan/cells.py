@@ -1,0 +1,104 @@
+"""Runs a `torch_rnn.Scan` under the TorchScript exporter. The default one needs only the operator's translation."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.overrides import TorchFunctionMode
+
+from torch_rnn._cell_calls import Arguments, Tree, initial_state, nested_results
+from torch_rnn._compiler.compiling import Compiled
+from torch_rnn._compiler.graph import Refusal
+from torch_rnn._library import operators
+from torch_rnn._torch import dispatcher, tracer
+from torch_rnn.onnx._scan import to_torchscript
+from torch_rnn.onnx._scan.translation import call_of
+
+if TYPE_CHECKING:
+    from torch_rnn.scan import Scan
+
+_KEYWORDS = ("lengths", "mask", "reset")
+
+
+def unrolling_error(refusal: Refusal) -> NotImplementedError:
+    return NotImplementedError(
+        f"Scan: cannot export to ONNX as a Scan node, because {refusal}. With backend='loop' the default exporter "
+        "unrolls the cell, for one length only"
+    )
+
+
+class _AsNodes(TorchFunctionMode):
+    """Takes the place of our operators, which the exporter does not know."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is operators._scan_step.default:
+            return to_torchscript.run(call_of(dispatcher.named_arguments(function, args, kwargs)))
+        if function in (operators._checked_lengths, operators._checked_lengths.default):
+            with tracer.untraced():
+                function(*args, **kwargs)
+            return args[0]
+        return function(*args, **kwargs)
+
+
+def _compiled(layer: "Scan", arguments: Arguments) -> tuple[Compiled, list[Tensor]]:
+    if layer.backend == "loop":
+        raise unrolling_error(Refusal("backend='loop' asks for a loop"))
+    with tracer.untraced():
+        found, slots = layer._look_up(arguments.signature())
+    if isinstance(found, Refusal):
+        raise unrolling_error(found)
+    if found.notes:
+        raise unrolling_error(Refusal(f"the cell assigns {found.notes[0][1]!r}, which a traced graph cannot"))
+    return found, slots
+
+
+def _run_padded(layer: "Scan", x: Any, state: Any, context: tuple[Any, ...], flags: dict[str, Any]) -> tuple[Any, Any]:
+    state = initial_state(layer.cell, x, layer.batch_first) if state is None else state
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]  # of the checks of sizes
+        with _AsNodes():
+            arguments, positions = layer._prepare(x, state, context, **flags)
+        compiled, slots = _compiled(layer, arguments)
+        assert compiled.program is not None
+        assert compiled.call is not None
+        with _AsNodes():
+            results = compiled.program.run(arguments, slots, positions)
+    return nested_results(results, compiled.call.output_tree, compiled.call.state_tree, x, layer.batch_first)
+
+
+def _run_packed(
+    layer: "Scan", x: PackedSequence, state: Any, context: tuple[Any, ...], flags: dict[str, Any]
+) -> tuple[Any, Any]:
+    """ONNX has no packed form. The exporter cancels our padding and packing against the model's own."""
+    if flags["lengths"] is not None:
+        raise ValueError("Scan: lengths must be None for packed input, which has its own")
+
+    def ordered(tensor: Tensor, order: Tensor | None, axis: int = 1) -> Tensor:
+        return tensor if order is None else tensor.index_select(axis, order)
+
+    def turned(tensor: Tensor) -> Tensor:
+        return tensor.transpose(0, 1) if layer.batch_first else tensor
+
+    padded, lengths = pad_packed_sequence(PackedSequence(x.data, x.batch_sizes))
+    flags = flags | {"lengths": ordered(lengths, x.unsorted_indices, 0)}
+    y, state = _run_padded(layer, turned(ordered(padded, x.unsorted_indices)), state, context, flags)
+    outputs: list[Tensor] = []
+    tree = Tree(y, outputs)
+    packed = [pack_padded_sequence(ordered(turned(each), x.sorted_indices), lengths) for each in outputs]
+    return tree.filled([PackedSequence(*each[:2], *x[2:]) for each in packed]), state  # type: ignore[misc]
+
+
+def run_traced(layer: "Scan", x: Any, state: Any, context: tuple[Any, ...], *flags: Any) -> tuple[Any, Any]:
+    """`flags` are lengths, mask and reset."""
+    if tracer.is_exported_itself(layer):
+        # The exporter adds the keywords by position, and one fewer for each argument of context after the first.
+        context, flags = context[: -len(_KEYWORDS)], context[-len(_KEYWORDS) :]
+        if context and any(each is not None for each in flags):
+            raise NotImplementedError(
+                "Scan: dynamo=False cannot tell a bare Scan's context from its keywords; export a module that calls it"
+            )
+    run = _run_packed if isinstance(x, PackedSequence) else _run_padded
+    return run(layer, x, state, context, dict(zip(_KEYWORDS, flags, strict=True)))
