@@ -127,6 +127,8 @@ class Scan(nn.Module):
                 found = Refusal(f"the cell assigns {found.notes[0][1]!r}, which a traced graph cannot")
         if isinstance(found, Refusal) and self.backend not in ("auto", "loop"):
             raise RuntimeError(f"Scan: backend={self.backend!r} cannot run: {found}")
+        if isinstance(found, Refusal) and self.backend != "loop" and torch.compiler.is_exporting() and is_exporting():
+            raise unrolling_error(found)
         return found, slots
 
     def _look_up(self, signature: Signature) -> tuple[Compiled | Refusal, list[Tensor]]:

@@ -231,8 +231,11 @@ class _Tokens:
     def spread(self, context: Tensor) -> Tensor:
         if self.index is None and not self.positions.packed:
             return context.expand(*self.shape, -1)
-        places = self.positions.places() if self.positions.packed else torch.arange(self.count, device=context.device)
-        return context.index_select(0, (places if self.index is None else places[self.index]) % self.positions.rows)
+        if self.positions.packed:
+            rows = self.positions.places() % self.positions.rows
+        else:  # ONNX export has no remainder by a symbolic size
+            rows = torch.arange(self.positions.rows, device=context.device).repeat(self.positions.steps)
+        return context.index_select(0, rows if self.index is None else rows[self.index])
 
 
 class _Replay:

@@ -93,3 +93,22 @@ class ScriptGraph:
             else:
                 getattr(node, "is_" if isinstance(each, list) else "i_")(name, each)
         return list(node.outputs())
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    norm = v.norm(2, [axis for axis in range(v.dim()) if axis != dim], keepdim=True) if v.dim() > 1 else v.abs()
+    return v * (g / norm), norm
+
+
+# A cell's trace holds operators that TorchScript's tracer never records, and so its exporter lacks. These compute the same.
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "aten._to_copy.default": lambda self, dtype=None, **_: self.to(dtype or self.dtype).clone(),
+    "aten._unsafe_view.default": lambda self, size: self.reshape(size),
+    "aten._softmax.default": lambda self, dim, half_to_float: self.softmax(dim),
+    "aten._log_softmax.default": lambda self, dim, half_to_float: self.log_softmax(dim),
+    "aten._weight_norm_interface.default": _weight_norm,
+}
+
+
+def known_to_torchscript(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _STAND_INS.get(str(function), function)

@@ -12,7 +12,7 @@ from torch_rnn._cell_calls import Arguments, Tree, initial_state, nested_results
 from torch_rnn._compiler.compiling import Compiled
 from torch_rnn._compiler.graph import Refusal
 from torch_rnn._library import operators
-from torch_rnn._torch import dispatcher, tracer
+from torch_rnn._torch import dispatcher, exporters, tracer
 from torch_rnn.onnx._scan import to_torchscript
 from torch_rnn.onnx._scan.translation import call_of
 
@@ -40,7 +40,7 @@ class _AsNodes(TorchFunctionMode):
             with tracer.untraced():
                 function(*args, **kwargs)
             return args[0]
-        return function(*args, **kwargs)
+        return exporters.known_to_torchscript(function)(*args, **kwargs)
 
 
 def _compiled(layer: "Scan", arguments: Arguments) -> tuple[Compiled, list[Tensor]]:
@@ -52,6 +52,8 @@ def _compiled(layer: "Scan", arguments: Arguments) -> tuple[Compiled, list[Tenso
         raise unrolling_error(found)
     if found.notes:
         raise unrolling_error(Refusal(f"the cell assigns {found.notes[0][1]!r}, which a traced graph cannot"))
+    if found.program is not None and found.program.graph.changes_weights:  # a change through a view would be lost
+        raise NotImplementedError("Scan: dynamo=False cannot export a cell that changes a copy of a weight in place")
     return found, slots
 
 
