@@ -20,7 +20,7 @@ from torch_rnn._compiler.stand_ins import is_plain
 from torch_rnn._loop import Positions, run_loop
 from torch_rnn._torch import recording
 from torch_rnn.onnx._export import is_exporting
-from torch_rnn.onnx._scan.cells import run_traced, unrolling_error
+from torch_rnn.onnx._scan.cells import run_exported, unrolling_error
 
 __all__ = ["Scan"]
 
@@ -84,8 +84,8 @@ class Scan(nn.Module):
     ) -> tuple[Any, Any]:
         if torch.compiler.is_dynamo_compiling():
             return _scan_graph.call(self, x, state, context, lengths, mask, reset)
-        if is_jit_tracing() and is_exporting():
-            return run_traced(self, x, state, context, lengths, mask, reset)
+        if is_exporting():
+            return run_exported(self, x, state, context, lengths, mask, reset)
         return self._run(x, state, context, lengths, mask, reset)
 
     _current = property(_scan_graph.Current)

@@ -1,6 +1,8 @@
-"""Runs a `torch_rnn.Scan` under the TorchScript exporter. The default one needs only the operator's translation."""
+"""Runs a `torch_rnn.Scan` while either exporter traces it."""
 
+import contextlib
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,13 +10,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
-from torch_rnn._cell_calls import Arguments, Tree, initial_state, nested_results
+from torch_rnn._calls import is_jit_tracing
+from torch_rnn._cell_calls import Arguments, Tree, nested_results
 from torch_rnn._compiler.compiling import Compiled
 from torch_rnn._compiler.graph import Refusal
 from torch_rnn._library import operators
-from torch_rnn._torch import dispatcher, exporters, tracer
+from torch_rnn._torch import dispatcher, exporters, recording, tracer
 from torch_rnn.onnx._scan import to_torchscript
-from torch_rnn.onnx._scan.translation import call_of
+from torch_rnn.onnx._scan.translation import PACKED, call_of
 
 if TYPE_CHECKING:
     from torch_rnn.scan import Scan
@@ -29,8 +32,28 @@ def unrolling_error(refusal: Refusal) -> NotImplementedError:
     )
 
 
+def _uniform(like: Tensor, low: float = 0, high: float = 1) -> Tensor:
+    return torch.rand_like(like) * (high - low) + low
+
+
+# A scan fills its noise in place. ONNX has only the two plainest draws, and the exporters only know them as these.
+_DRAWS: dict[Any, Callable[..., Tensor]] = {
+    Tensor.uniform_: _uniform,
+    Tensor.normal_: lambda like, mean=0, deviation=1: torch.randn_like(like) * deviation + mean,
+    Tensor.bernoulli_: lambda like, chance: _uniform(like) < chance,
+    Tensor.exponential_: lambda like, rate=1: _uniform(like).clamp(min=torch.finfo(like.dtype).tiny).log() / -rate,
+}
+
+
+class _PlainNoise(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in _DRAWS or kwargs:
+            return function(*args, **kwargs or {})
+        return _DRAWS[function](args[0].float(), *args[1:]).to(args[0].dtype)
+
+
 class _AsNodes(TorchFunctionMode):
-    """Takes the place of our operators, which the exporter does not know."""
+    """Takes the place of the operators that the TorchScript exporter does not know."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -58,15 +81,15 @@ def _compiled(layer: "Scan", arguments: Arguments) -> tuple[Compiled, list[Tenso
 
 
 def _run_padded(layer: "Scan", x: Any, state: Any, context: tuple[Any, ...], flags: dict[str, Any]) -> tuple[Any, Any]:
-    state = initial_state(layer.cell, x, layer.batch_first) if state is None else state
     with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]  # of the checks of sizes
+        # Our checks of sizes hold for the example, and leave nothing in the graph.
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch_rnn\.")
         with _AsNodes():
             arguments, positions = layer._prepare(x, state, context, **flags)
         compiled, slots = _compiled(layer, arguments)
         assert compiled.program is not None
         assert compiled.call is not None
-        with _AsNodes():
+        with _AsNodes(), _PlainNoise():
             results = compiled.program.run(arguments, slots, positions)
     return nested_results(results, compiled.call.output_tree, compiled.call.state_tree, x, layer.batch_first)
 
@@ -93,8 +116,13 @@ def _run_packed(
     return tree.filled([PackedSequence(*each[:2], *x[2:]) for each in packed]), state  # type: ignore[misc]
 
 
-def run_traced(layer: "Scan", x: Any, state: Any, context: tuple[Any, ...], *flags: Any) -> tuple[Any, Any]:
-    """`flags` are lengths, mask and reset."""
+def run_exported(layer: "Scan", x: Any, state: Any, context: tuple[Any, ...], *flags: Any) -> tuple[Any, Any]:
+    """`flags` are lengths, mask and reset. The default exporter translates the operator later."""
+    if not is_jit_tracing():
+        if isinstance(x, PackedSequence) and recording.is_fake(x.data):
+            raise NotImplementedError(f"{PACKED}, or use dynamo=False")
+        with _PlainNoise() if recording.is_faking() else contextlib.nullcontext():  # or it is another thread's call
+            return layer._run(x, state, context, *flags)
     if tracer.is_exported_itself(layer):
         # The exporter adds the keywords by position, and one fewer for each argument of context after the first.
         context, flags = context[: -len(_KEYWORDS)], context[-len(_KEYWORDS) :]

@@ -9,6 +9,7 @@ from torch_rnn.onnx._scan.graph import Graph, Node, Value
 from torch_rnn.onnx._scan.phases import Phases, Weights
 from torch_rnn.onnx._scan.text import Part, Step, parse
 
+PACKED = "Scan: cannot export to ONNX with packed input; pass padded input and lengths"
 _LEAST_OPSET = 13
 
 
@@ -38,7 +39,7 @@ class Call(NamedTuple):
 def call_of(given: dict[str, Any]) -> Call:
     """From the operator's arguments by name. Any other than those of `Call` must be absent."""
     if given.get("batch_sizes") is not None:
-        raise NotImplementedError("Scan: cannot export to ONNX with packed input; pass padded input and lengths")
+        raise NotImplementedError(PACKED)
     if others := [name for name, value in given.items() if name not in Call._fields and value is not None]:
         raise NotImplementedError(f"Scan: cannot export to ONNX with {' and '.join(others)}")
     return Call(**{name: value for name, value in given.items() if name in Call._fields})
