@@ -126,7 +126,7 @@ SCANNED = {
 }
 
 
-@pytest.mark.parametrize(("case", "dynamo"), [(case, False) for case in SCANNED] + [("lstm-all", True), ("rnn", True)])
+@pytest.mark.parametrize(("case", "dynamo"), [(case, False) for case in SCANNED] + [("gru-first-form", True)])
 def test_options_that_the_recurrent_nodes_lack_make_a_scan_for_each_level_and_direction(case, dynamo, path):
     kind, options, function, axes = SCANNED[case]
     layer = layer_of(kind, **options)

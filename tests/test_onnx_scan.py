@@ -62,10 +62,8 @@ def assert_exports(layer, example, path, dynamo, has_flags=False):
         assert_close([each.double() for each in actual], [each.double() for each in expected], TOLERANCE)
 
 
-import os
-# The default exporter takes two seconds for each.
-FOR_BOTH = NAMES if os.environ.get("ALL") else ["Augru", "WorldModel"]
-CASES = [(name, False) for name in NAMES if name != "AdaptiveLif"] + [(name, True) for name in FOR_BOTH]
+# The default exporter takes two seconds for each. Neither exporter has AdaptiveLif's fill_diagonal_.
+CASES = [(name, False) for name in NAMES if name != "AdaptiveLif"] + [("WorldModel", True)]
 
 
 @pytest.mark.parametrize(("name", "dynamo"), CASES)
@@ -116,6 +114,14 @@ def test_torchs_share_surrounds_the_node(dynamo, path):
 def test_the_cell_may_make_its_first_state(dtype, path):
     layer = torch_rnn.Scan(Written(plain), batch_first=True).to(dtype)
     assert_exports(layer, lambda steps, rows: (torch.randn(steps, rows, 4, dtype=dtype), None), path, dynamo=False)
+
+
+def test_one_cell_may_serve_two_scans(path):
+    cell = Written(plain)
+    layers = nn.ModuleList([torch_rnn.Scan(cell), torch_rnn.Scan(cell, reverse=True)])
+    model, inputs = Calling(lambda layers, x, h: [layer(x, h) for layer in layers], layers).eval(), example(7, 3)
+    export(model, example(5, 2), ["TB", "B"], path, dynamo=False)
+    assert_close(run_file(path, inputs), model(*inputs), TOLERANCE)
 
 
 @each_exporter

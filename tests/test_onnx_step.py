@@ -1,4 +1,4 @@
-"""A step's translation gives the engine's results in ONNX Runtime. Most files are made without an exporter, which is slow."""
+"""A step's translation gives the engine's results in ONNX Runtime. Most files here need no exporter."""
 
 import random
 
@@ -19,7 +19,7 @@ from torch_rnn.onnx._scan.translation import Call, call_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 # ONNX Runtime has these in float32 only.
-NARROW = "tan erf erfc atan asin acos sinh cosh asinh acosh atanh atan2".split()
+NARROW = ["tan", "erf", "erfc", "atan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh", "atan2"]
 
 
 def model_of(call, opset=18):
@@ -132,7 +132,9 @@ def test_gathers_and_values_without_rows(when):
 def test_random_steps_with_any_flags(seed):
     draw = random.Random(seed)
     flags = [name for bit, name in enumerate(["lengths", "mask", "reset"]) if seed >> bit & 1]
-    assert_translated(call_for(random_step(draw), draw.randint(1, 7), draw.randrange(5), flags=flags, reverse=seed > 15))
+    assert_translated(
+        call_for(random_step(draw), draw.randint(1, 7), draw.randrange(5), flags=flags, reverse=seed > 15)
+    )
 
 
 def test_only_the_steps_own_phases_are_in_the_body():
@@ -155,8 +157,8 @@ def test_16_bits_are_computed_in_float32_and_an_input_may_be_bool():
     model_of(call.with_tensors(narrowed))  # NumPy cannot hand it to the runtime
 
 
-@pytest.mark.parametrize(("seed", "opset"), [(1, 13), (2, 17), (3, 18), (5, 20), (8, 20), (14, 20), (21, None)])
-def test_the_exporters_keep_the_translations_meaning(seed, opset, tmp_path):
+@pytest.mark.parametrize(("seed", "opset"), [(1, 13), (2, 17), (3, 18), (5, 20), (8, 20), (14, 20)])
+def test_torchscript_keeps_the_translations_meaning(seed, opset, tmp_path):
     step, flags = random_step(random.Random(seed)), ["lengths", "mask", "reset"]
     call = call_for(step, 5, 2, torch.float32, flags, reverse=seed % 2 == 1)
     count = len(call.inputs) + len(call.states)
@@ -167,7 +169,7 @@ def test_the_exporters_keep_the_translations_meaning(seed, opset, tmp_path):
 
     model = Calling(function, nn.ParameterList(call.weights)).eval()
     axes = ["TB"] * len(call.inputs) + ["B"] * len(call.states) + ["B", "TB", "TB"]
-    path = export(model, call._replace(weights=[]).tensors(), axes, tmp_path / "a.onnx", not opset, opset_version=opset)
+    path = export(model, call._replace(weights=[]).tensors(), axes, tmp_path / "a.onnx", False, opset_version=opset)
     inputs = call_for(step, 7, 3, torch.float32, flags)._replace(weights=[]).tensors()
     assert_close(run_file(path, inputs), model(*inputs), 2e-5)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_rnn._imports import when_imported
 from torch_rnn._torch import find, require, warn_of_missing
@@ -33,6 +33,12 @@ def translate_with(operator: Any, write: Callable[[int, Any, Any], tuple[list[An
             add(operator, no_compile=True)(translation)
 
     when_imported(_TRANSLATIONS, register)
+
+
+def is_exported_itself(module: nn.Module) -> bool:
+    """Within its `forward`: whether the module is the model that the TorchScript exporter was given."""
+    scope: str = require(torch._C, "_get_tracing_state", _FEATURE)().current_scope()
+    return scope.endswith(f"{type(module).__name__}::") and "/" not in scope
 
 
 def set_type(value: Any, dtype: torch.dtype, shape: Shape) -> None:
@@ -100,12 +106,12 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     return v * (g / norm), norm
 
 
-# A cell's trace holds operators that TorchScript's tracer never records, and so its exporter lacks. These compute the same.
+# A cell's trace holds operators that TorchScript's tracer never records, and that its exporter therefore lacks.
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "aten._to_copy.default": lambda self, dtype=None, **_: self.to(dtype or self.dtype).clone(),
     "aten._unsafe_view.default": lambda self, size: self.reshape(size),
-    "aten._softmax.default": lambda self, dim, half_to_float: self.softmax(dim),
-    "aten._log_softmax.default": lambda self, dim, half_to_float: self.log_softmax(dim),
+    "aten._softmax.default": lambda self, dim, *_, **__: self.softmax(dim),
+    "aten._log_softmax.default": lambda self, dim, *_, **__: self.log_softmax(dim),
     "aten._weight_norm_interface.default": _weight_norm,
 }
 

@@ -43,9 +43,3 @@ class RearrangesTracedCalls(nn.Module):
     def _slow_forward(self, *arguments: Any, **keywords: Any) -> Any:
         arguments, keywords = self._traced_arguments(arguments, keywords)
         return super()._slow_forward(*arguments, **keywords)  # type: ignore[no-untyped-call]
-
-
-def is_exported_itself(module: nn.Module) -> bool:
-    """Within its `forward`: whether the module is the model that the exporter was given, and no part of one."""
-    scope: str = require(torch._C, "_get_tracing_state", _FEATURE)().current_scope()
-    return scope.endswith(f"{type(module).__name__}::") and "/" not in scope

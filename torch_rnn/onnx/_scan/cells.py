@@ -83,7 +83,7 @@ def _compiled(layer: "Scan", arguments: Arguments) -> tuple[Compiled, list[Tenso
 def _run_padded(layer: "Scan", x: Any, state: Any, context: tuple[Any, ...], flags: dict[str, Any]) -> tuple[Any, Any]:
     with torch.no_grad(), warnings.catch_warnings():
         # Our checks of sizes hold for the example, and leave nothing in the graph.
-        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch_rnn\.")
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch_rnn\.")  # type: ignore[attr-defined]
         with _AsNodes():
             arguments, positions = layer._prepare(x, state, context, **flags)
         compiled, slots = _compiled(layer, arguments)
@@ -123,7 +123,7 @@ def run_exported(layer: "Scan", x: Any, state: Any, context: tuple[Any, ...], *f
             raise NotImplementedError(f"{PACKED}, or use dynamo=False")
         with _PlainNoise() if recording.is_faking() else contextlib.nullcontext():  # or it is another thread's call
             return layer._run(x, state, context, *flags)
-    if tracer.is_exported_itself(layer):
+    if exporters.is_exported_itself(layer):
         # The exporter adds the keywords by position, and one fewer for each argument of context after the first.
         context, flags = context[: -len(_KEYWORDS)], context[-len(_KEYWORDS) :]
         if context and any(each is not None for each in flags):

@@ -126,7 +126,9 @@ class Phases:
         nan_or_zero = graph.reduce("ReduceSum", graph.add("Where", is_nan, x, 0.0), keepdims)
         if not wants_index:
             return graph.add("Add", graph.reduce("ReduceMax", x, keepdims), nan_or_zero)
-        indices = [graph.add("ArgMax", each, axis=-1, keepdims=keepdims) for each in (graph.cast(is_nan, graph.dtype), x)]
+        indices = [
+            graph.add("ArgMax", each, axis=-1, keepdims=keepdims) for each in (graph.cast(is_nan, graph.dtype), x)
+        ]
         return graph.cast(graph.add("Where", graph.add("IsNaN", nan_or_zero), *indices), graph.dtype)
 
     def _normalized(self, x: Value, epsilon: float) -> Value:
