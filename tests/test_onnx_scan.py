@@ -63,7 +63,7 @@ def assert_exports(layer, example, path, dynamo, has_flags=False):
 
 
 # The default exporter takes two seconds for each. Neither exporter has AdaptiveLif's fill_diagonal_.
-CASES = [(name, False) for name in NAMES if name != "AdaptiveLif"] + [("WorldModel", True)]
+CASES = [(name, False) for name in NAMES if name != "AdaptiveLif"] + [("Spiking", True)]
 
 
 @pytest.mark.parametrize(("name", "dynamo"), CASES)

@@ -33,7 +33,7 @@ def model_of(call, opset=18):
 
     inputs = [describe(ir.Value(), *each) for each in zip(call.tensors(), axes, strict=True)]
     nodes, outputs = to_ir.write(call.with_tensors(inputs), opset)
-    for value, result in zip(outputs, scan_step(**call._asdict()), strict=True):
+    for value, result in zip(outputs, scan_step(**call.by_name()), strict=True):
         describe(value, result, "TB"[3 - result.dim() :])
     graph = ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": opset}, name="main")
     onnx.checker.check_model(model := ir.to_proto(ir.Model(graph, ir_version=10)), full_check=True)
@@ -59,7 +59,7 @@ def call_for(step, steps, rows, dtype=torch.float64, flags=(), reverse=False):
 
 
 def assert_translated(call, opset=18, tolerance=1e-10):
-    actual, expected = run(call, opset), scan_step(**call._asdict())
+    actual, expected = run(call, opset), scan_step(**call.by_name())
     assert [each.dtype for each in actual] == [each.dtype for each in expected]
     assert_close(actual, expected, tolerance)
 
@@ -165,7 +165,7 @@ def test_torchscript_keeps_the_translations_meaning(seed, opset, tmp_path):
 
     def function(weights, *tensors):
         given = call.with_tensors([*tensors[:count], *weights, *tensors[count:]])
-        return to_torchscript.run(given) if torch.jit.is_tracing() else scan_step(**given._asdict())
+        return to_torchscript.run(given) if torch.jit.is_tracing() else scan_step(**given.by_name())
 
     model = Calling(function, nn.ParameterList(call.weights)).eval()
     axes = ["TB"] * len(call.inputs) + ["B"] * len(call.states) + ["B", "TB", "TB"]
@@ -185,4 +185,4 @@ def test_what_has_no_translation_is_refused_by_name():
         model_of(call, 12)
     for name, message in [("batch_sizes", "packed input; pass padded"), ("unknown", "with unknown")]:
         with pytest.raises(NotImplementedError, match=message):
-            call_of(call._asdict() | {name: torch.ones(1)})
+            call_of(call.by_name() | {name: torch.ones(1)})

@@ -95,7 +95,7 @@ def run_stack(
         states = [each[scan] for each in hx] or [x.new_zeros(x.shape[1], each) for each in units]
         taken = [take(known[node]).to(x.dtype) for node, take in program.takers]
         call = Call([x], states, taken, program.step.text, **flags, reverse=side == 1 or given.get("reverse", False))
-        return to_torchscript.run(call) if is_jit_tracing() else list(operators._scan_step(**call._asdict()))
+        return to_torchscript.run(call) if is_jit_tracing() else list(operators._scan_step(**call.by_name()))
 
     finals = []
     for level in range(levels):

@@ -60,7 +60,7 @@ class _TracedScan(torch.autograd.Function):
     @staticmethod
     def forward(_context: Any, outline: Call, _dtypes: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         with untraced():
-            results = operators._scan_step(**outline.with_tensors([each.cpu() for each in tensors])._asdict())
+            results = operators._scan_step(**outline.with_tensors([each.cpu() for each in tensors]).by_name())
             results = [each.to(tensors[0].device) for each in results]
         return tuple(each.clone() for each in results)  # the tracer must see something make them
 

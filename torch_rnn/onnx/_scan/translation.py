@@ -25,6 +25,9 @@ class Call(NamedTuple):
     reset: Any = None
     reverse: bool = False
 
+    def by_name(self) -> dict[str, Any]:
+        return dict(zip(Call.__match_args__, self, strict=True))
+
     def tensors(self) -> list[Any]:
         flags = [each for each in (self.lengths, self.mask, self.reset) if each is not None]
         return [*self.inputs, *self.states, *self.weights, *flags]
@@ -40,9 +43,9 @@ def call_of(given: dict[str, Any]) -> Call:
     """From the operator's arguments by name. Any other than those of `Call` must be absent."""
     if given.get("batch_sizes") is not None:
         raise NotImplementedError(PACKED)
-    if others := [name for name, value in given.items() if name not in Call._fields and value is not None]:
+    if others := [name for name, value in given.items() if name not in Call.__match_args__ and value is not None]:
         raise NotImplementedError(f"Scan: cannot export to ONNX with {' and '.join(others)}")
-    return Call(**{name: value for name, value in given.items() if name in Call._fields})
+    return Call(**{name: value for name, value in given.items() if name in Call.__match_args__})
 
 
 def _flags(graph: Graph, call: Call) -> tuple[Value | None, Value | None]:
