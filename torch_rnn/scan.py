@@ -19,6 +19,8 @@ from torch_rnn._compiler.guards import Guards, is_users
 from torch_rnn._compiler.stand_ins import is_plain
 from torch_rnn._loop import Positions, run_loop
 from torch_rnn._torch import recording
+from torch_rnn.onnx._export import is_exporting
+from torch_rnn.onnx._scan.cells import run_exported, unrolling_error
 
 __all__ = ["Scan"]
 
@@ -82,6 +84,8 @@ class Scan(nn.Module):
     ) -> tuple[Any, Any]:
         if torch.compiler.is_dynamo_compiling():
             return _scan_graph.call(self, x, state, context, lengths, mask, reset)
+        if is_exporting():
+            return run_exported(self, x, state, context, lengths, mask, reset)
         return self._run(x, state, context, lengths, mask, reset)
 
     _current = property(_scan_graph.Current)
@@ -126,6 +130,8 @@ class Scan(nn.Module):
                 found = Refusal(f"the cell assigns {found.notes[0][1]!r}, which a traced graph cannot")
         if isinstance(found, Refusal) and self.backend not in ("auto", "loop"):
             raise RuntimeError(f"Scan: backend={self.backend!r} cannot run: {found}")
+        if isinstance(found, Refusal) and self.backend != "loop" and torch.compiler.is_exporting() and is_exporting():
+            raise unrolling_error(found)
         return found, slots
 
     def _look_up(self, signature: Signature) -> tuple[Compiled | Refusal, list[Tensor]]:

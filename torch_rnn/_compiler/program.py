@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_rnn._calls import is_jit_tracing
 from torch_rnn._cell_calls import Arguments, autocast_on
 from torch_rnn._compiler.evaluation import Evaluation, Selections, Take, Weights, taking, whole
 from torch_rnn._compiler.graph import Graph, Level, Node, Refusal, Source, Weight, leaves_in
@@ -49,6 +50,11 @@ def _flat(tensor: Tensor, axes: int) -> Tensor:
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _only_where(flags: Tensor, rows: Tensor) -> Tensor:
+    """Zeros elsewhere. ONNX Runtime cannot select among bools."""
+    return rows & flags if rows.dtype == torch.bool else rows.masked_fill(~flags, 0)
 
 
 def _shaped(tensor: Tensor, like: Tensor, has_gradient: bool) -> Tensor:
@@ -225,7 +231,7 @@ class Tokens:
         self.index: Tensor | None = None
         self.active: Tensor | None = None  # [count, 1], if skipped tokens are replaced
         active = positions.active() if computes else None
-        if active is not None and active.is_cpu and not recording.is_fake(active):
+        if active is not None and active.is_cpu and not (recording.is_fake(active) or is_jit_tracing()):
             self.index = active.flatten().nonzero()[:, 0]
         elif active is not None and self.count > 0:
             self.active, places = active.reshape(-1, 1), torch.arange(self.count, device=active.device)
@@ -234,7 +240,7 @@ class Tokens:
 
     def take(self, sequence: Tensor) -> Tensor:
         rows = sequence if self.index is None else sequence.flatten(0, -2).index_select(0, self.index)
-        return rows if self.active is None else rows.masked_fill(~self.active.any(), 0)
+        return rows if self.active is None else _only_where(self.active.any(), rows)
 
     def put(self, rows: Tensor) -> Tensor:
         if self.index is None:
@@ -242,14 +248,17 @@ class Tokens:
         if self.active is None:
             rows = rows.new_zeros(self.count, rows.shape[-1]).index_copy_(0, self.index, rows)
         else:
-            rows = rows.masked_fill(~self.active, 0)
+            rows = _only_where(self.active, rows)
         return rows.reshape(*self.positions.shape, rows.shape[-1])
 
     def spread(self, context: Tensor) -> Tensor:
         if self.index is None and not self.positions.packed:
             return context.expand(*self.shape, -1)
-        places = self.positions.places() if self.positions.packed else torch.arange(self.count, device=context.device)
-        return context.index_select(0, (places if self.index is None else places[self.index]) % self.positions.rows)
+        if self.positions.packed:
+            rows = self.positions.places() % self.positions.rows
+        else:  # ONNX export has no remainder by a symbolic size
+            rows = torch.arange(self.positions.rows, device=context.device).repeat(self.positions.steps)
+        return context.index_select(0, rows if self.index is None else rows[self.index])
 
 
 class _Replay:
