@@ -16,6 +16,7 @@ if not _is_finding_main(__name__):
     from torch_rnn._stock import disable, enable
     from torch_rnn.cells import GRUCell, LSTMCell, RNNCell
     from torch_rnn.layers import GRU, LSTM, RNN, IndRNN
+    from torch_rnn.modern import SLSTM, SRU, LiGRU, MinGRU, MinLSTM
     from torch_rnn.scan import Scan
 
 __version__ = "0.1.0"
@@ -24,10 +25,15 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "SLSTM",
+    "SRU",
     "Explanation",
     "GRUCell",
     "IndRNN",
     "LSTMCell",
+    "LiGRU",
+    "MinGRU",
+    "MinLSTM",
     "Plan",
     "RNNCell",
     "Scan",

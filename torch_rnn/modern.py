@@ -1,0 +1,274 @@
+"""Layers from recent papers, each a Python cell on `Scan`. docs/modern.md has their equations.
+
+Pickles hold the cells' names and attributes too.
+"""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, logsigmoid, pad
+
+from torch_rnn._module import Device
+from torch_rnn._stack import Cell, Stack
+
+__all__ = ["SLSTM", "SRU", "LiGRU", "MinGRU", "MinLSTM"]
+
+_Values = dict[str, Tensor | None]
+
+
+def _uniform(bound: float, *shape: int) -> Tensor:
+    return torch.empty(shape).uniform_(-bound, bound)
+
+
+class _SLSTMCell(Cell):
+    weight_hh: Tensor  # [4H, H / heads]: each unit sees only its own head
+    bias: Tensor | None
+
+    def __init__(self, inputs: int, hidden: int, has_bias: bool, heads: int, depth: float) -> None:
+        """`depth` runs from 0 in the first layer to 1 in the last."""
+        self.heads, self.depth = heads, depth
+        super().__init__(inputs, hidden, has_bias)
+
+    def initial_values(self) -> _Values:
+        width, bias = self.hidden // self.heads, torch.zeros(4, self.hidden)
+        bias[1] = (5 - 12 * torch.linspace(0, 1, width) ** (0.3 + 1.3 * self.depth)).repeat(self.heads)
+        return {
+            "weight_ih": torch.randn(4 * self.hidden, self.inputs) * math.sqrt(2 / (5 * self.inputs)),
+            "weight_hh": torch.zeros(4 * self.hidden, width),
+            "bias": bias.flatten() if self.has_bias else None,
+        }
+
+    def forward(self, x: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+        h, c, n, m = state
+        blocks = self.weight_hh.unflatten(0, (4, self.heads, -1))
+        recurrent = torch.einsum("bkd,gked->bgke", h.unflatten(1, (self.heads, -1)), blocks).flatten(1)
+        i, f, z, o = (linear(x, self.weight_ih, self.bias) + recurrent).chunk(4, 1)
+        log_f = logsigmoid(f) + m
+        m = torch.where(n == 0, i, torch.maximum(i, log_f))  # an empty memory has no scale yet; so n ≥ 1
+        i, f = (i - m).exp(), (log_f - m).clamp(max=0).exp()
+        c, n = f * c + i * z.tanh(), f * n + i
+        h = o.sigmoid() * c / n
+        return h, (h, c, n, m)
+
+
+class SLSTM(Stack):
+    """The scalar cell of xLSTM (Beck et al. 2024), with an exponential input gate. Its state is (h, c, n, m).
+
+    `num_heads` splits the recurrent matrices into that many diagonal blocks.
+    """
+
+    _state_names = ("h", "c", "n", "m")
+    _own_options: ClassVar[dict[str, Any]] = {"num_heads": 1}
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        num_heads: int = 1,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        backend: str = "auto",
+    ) -> None:
+        self.num_heads = self._count("num_heads", num_heads)
+        if self._count("hidden_size", hidden_size) % self.num_heads:
+            raise ValueError(
+                f"{type(self).__name__}: num_heads must divide hidden_size, {hidden_size}, got {num_heads}"
+            )
+        shared = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(*shared, device=device, dtype=dtype, backend=backend)
+
+    def _make_cell(self, inputs: int, layer: int, _direction: int) -> Cell:
+        return _SLSTMCell(inputs, self.hidden_size, self.bias, self.num_heads, layer / max(self.num_layers - 1, 1))
+
+
+def _positive(a: Tensor) -> Tensor:
+    """The minimal cells' g."""
+    return torch.where(a >= 0, a + 0.5, a.sigmoid())
+
+
+class _MinimalCell(Cell):
+    gates: ClassVar[int]
+    bias: Tensor | None
+
+    def initial_values(self) -> _Values:
+        bound, rows = self.inputs**-0.5, self.gates * self.hidden
+        return {
+            "weight_ih": _uniform(bound, rows, self.inputs),
+            "bias": _uniform(bound, rows) if self.has_bias else None,
+        }
+
+
+class _MinGRUCell(_MinimalCell):
+    gates = 2
+
+    def forward(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        z, a = linear(x, self.weight_ih, self.bias).chunk(2, 1)
+        h = h + z.sigmoid() * (_positive(a) - h)
+        return h, h
+
+
+class MinGRU(Stack):
+    """The minimal GRU (Feng et al. 2024), whose gate and candidate see only the input."""
+
+    def _make_cell(self, inputs: int, _layer: int, _direction: int) -> Cell:
+        return _MinGRUCell(inputs, self.hidden_size, self.bias)
+
+
+class _MinLSTMCell(_MinimalCell):
+    gates = 3
+
+    def forward(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        f, i, a = linear(x, self.weight_ih, self.bias).chunk(3, 1)
+        share = (logsigmoid(i) - logsigmoid(f)).sigmoid()  # σ(i) / (σ(f) + σ(i)), also where both underflow
+        h = h + share * (_positive(a) - h)
+        return h, h
+
+
+class MinLSTM(Stack):
+    """The minimal LSTM (Feng et al. 2024), whose two gates see only the input and sum to one. Its state is h alone."""
+
+    def _make_cell(self, inputs: int, _layer: int, _direction: int) -> Cell:
+        return _MinLSTMCell(inputs, self.hidden_size, self.bias)
+
+
+class _SRUCell(Cell):
+    weight_ch: Tensor
+    weight_skip: Tensor | None
+    bias: Tensor | None  # of the two gates
+
+    def __init__(
+        self, inputs: int, hidden: int, has_bias: bool, highway_bias: float, scale: float, skip_start: int | None
+    ) -> None:
+        """The highway carries the inputs from `skip_start` on, or without it their product with `weight_skip`."""
+        self.highway_bias, self.scale, self.skip_start = highway_bias, scale, skip_start
+        super().__init__(inputs, hidden, has_bias)
+
+    def initial_values(self) -> _Values:
+        hidden, inputs, bound = self.hidden, self.inputs, math.sqrt(3 / self.inputs)  # which keeps the variance
+        half = math.sqrt(0.5)  # a gate has two terms
+        return {
+            "weight_ih": torch.cat([_uniform(half * bound, 2 * hidden, inputs), _uniform(bound, hidden, inputs)]),
+            "weight_ch": _uniform(half * math.sqrt(3), 2 * hidden),
+            "weight_skip": _uniform(self.scale * bound, hidden, inputs) if self.skip_start is None else None,
+            "bias": torch.tensor([0, self.highway_bias]).repeat_interleave(hidden) if self.has_bias else None,
+        }
+
+    def forward(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        bias = None if self.bias is None else pad(self.bias, (0, self.hidden))
+        (f, r, u), (v_f, v_r) = linear(x, self.weight_ih, bias).chunk(3, 1), self.weight_ch.chunk(2)
+        f, r = (f + v_f * c).sigmoid(), (r + v_r * c).sigmoid()
+        c = u + f * (c - u)
+        skip = self._highway(x)
+        return skip + r * (c - skip), c
+
+    def _highway(self, x: Tensor) -> Tensor:
+        if self.skip_start is None:
+            return linear(x, self.weight_skip)  # type: ignore[arg-type]
+        return self.scale * x[:, self.skip_start : self.skip_start + self.hidden]
+
+
+class SRU(Stack):
+    """The simple recurrent unit (Lei et al. 2018): a pointwise recurrence and a highway. Its state is c.
+
+    `highway_bias` is the reset gate's first bias. `rescale` scales the highway so that the output starts with the
+    input's variance.
+    """
+
+    _state_names = ("c",)
+    _own_options: ClassVar[dict[str, Any]] = {"highway_bias": 0.0, "rescale": True}
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        highway_bias: float = 0.0,
+        rescale: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        backend: str = "auto",
+    ) -> None:
+        title = type(self).__name__
+        if not isinstance(highway_bias, numbers.Real) or not abs(float(highway_bias)) <= 20:
+            raise ValueError(f"{title}: highway_bias must be a number in [-20, 20], got {highway_bias!r}")
+        if highway_bias != 0 and not bias:
+            raise ValueError(f"{title}: highway_bias needs bias=True")
+        if not isinstance(rescale, bool):
+            raise TypeError(f"{title}: rescale must be a bool, got {rescale!r}")
+        self.highway_bias, self.rescale = float(highway_bias), rescale
+        shared = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(*shared, device=device, dtype=dtype, backend=backend)
+
+    def _make_cell(self, inputs: int, _layer: int, direction: int) -> Cell:
+        scale = math.sqrt(1 + 2 * math.exp(self.highway_bias)) if self.rescale else 1.0
+        skip_start = direction * self.hidden_size if inputs == self._directions * self.hidden_size else None
+        return _SRUCell(inputs, self.hidden_size, self.bias, self.highway_bias, scale, skip_start)
+
+
+class _LiGRUNorm(nn.BatchNorm1d):
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        nn.init.constant_(self.weight, 0.1)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class _LiGRUCell(Cell):
+    weight_hh: Tensor
+
+    def __init__(self, inputs: int, hidden: int, has_bias: bool) -> None:
+        super().__init__(inputs, hidden, has_bias)
+        self.norm = _LiGRUNorm(2 * hidden, momentum=0.05)
+        if not has_bias:
+            self.norm.register_parameter("bias", None)
+
+    def initial_values(self) -> _Values:
+        squares = [nn.init.orthogonal_(torch.empty(self.hidden, self.hidden, dtype=torch.float32)) for _ in range(2)]
+        return {
+            "weight_ih": _uniform(math.sqrt(6 / (self.inputs + self.hidden)), 2 * self.hidden, self.inputs),
+            "weight_hh": torch.cat(squares).to(torch.get_default_dtype()),
+        }
+
+    def before_steps(self, x: Tensor, active: Callable[[], Tensor | None] = lambda: None) -> Tensor:
+        """BN(W x). Skipped tokens reach neither the statistics nor a gradient."""
+        tokens, flags = x.flatten(0, -2), active()
+        if flags is None:
+            u = self.norm(linear(tokens, self.weight_ih))
+        elif self.norm.training:
+            places = flags.flatten().to(x.device).nonzero()[:, 0]
+            u = self.norm(linear(tokens.index_select(0, places), self.weight_ih))
+            u = u.new_zeros(tokens.shape[0], u.shape[1]).index_copy_(0, places, u)
+        else:  # the same, in shapes that do not depend on values
+            u = self.norm(linear(torch.where(flags.reshape(-1, 1), tokens, 0), self.weight_ih))
+        return u.unflatten(0, x.shape[:-1])  # type: ignore[no-any-return]
+
+    def like_before_steps(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight_ih)
+
+    def forward(self, u: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        z, a = (u + linear(h, self.weight_hh)).chunk(2, 1)
+        candidate = a.relu()
+        h = candidate + z.sigmoid() * (h - candidate)
+        return h, h
+
+
+class LiGRU(Stack):
+    """The light GRU (Ravanelli et al. 2018): no reset gate, a ReLU, and batch norm on the input's product."""
+
+    def _make_cell(self, inputs: int, _layer: int, _direction: int) -> Cell:
+        return _LiGRUCell(inputs, self.hidden_size, self.bias)
