@@ -1,4 +1,7 @@
-"""Trains a character-level language model on torch_rnn and on torch.nn, from one start and on the same batches."""
+"""Trains a character-level language model on torch_rnn and on torch.nn, from one start and on the same batches.
+
+A cell that torch.nn lacks is trained beside the same cell in a plain loop.
+"""
 
 import argparse
 import copy
@@ -6,6 +9,8 @@ import math
 import statistics
 import time
 import unicodedata
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -21,13 +26,22 @@ WINDOW, BATCH, EMBEDDING, HIDDEN, LAYERS = 100, 32, 32, 128, 2
 HELD_OUT_SHARE, MOST_HELD_OUT_WINDOWS = 0.1, 256
 FEWEST_CHARACTERS, MOST_CHARACTERS = 2000, 20_000_000  # a minute of training reads far fewer
 SAMPLE_LENGTH, SAMPLE_TEMPERATURE = 400, 0.7
+CELLS: dict[str, Callable[[int, int, int], nn.Module]] = {
+    "lstm": nn.LSTM,
+    "gru": nn.GRU,
+    "slstm": partial(torch_rnn.SLSTM, num_heads=4),
+    "mingru": torch_rnn.MinGRU,
+    "minlstm": torch_rnn.MinLSTM,
+    "sru": torch_rnn.SRU,
+    "ligru": torch_rnn.LiGRU,
+}
 
 
 class LanguageModel(nn.Module):
     def __init__(self, cell: str, alphabet_size: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(alphabet_size, EMBEDDING)
-        self.recurrent = getattr(nn, cell)(EMBEDDING, HIDDEN, LAYERS)
+        self.recurrent: Any = CELLS[cell](EMBEDDING, HIDDEN, LAYERS)
         self.readout = nn.Linear(HIDDEN, alphabet_size)
 
     def forward(self, characters: Tensor, state: Any = None) -> tuple[Tensor, Any]:
@@ -55,6 +69,15 @@ class Trainee:
         value = loss.item()
         self.step_seconds.append(time.perf_counter() - start)
         return value
+
+
+def make_trainees(model: LanguageModel) -> list[Trainee]:
+    """Ours and its rival, with equal weights."""
+    twin = copy.deepcopy(model)
+    if isinstance(model.recurrent, nn.RNNBase):
+        return [Trainee("torch_rnn", torch_rnn.convert(twin)), Trainee("torch.nn", model)]
+    twin.recurrent.backend = "loop"
+    return [Trainee("torch_rnn", model), Trainee("loop", twin)]
 
 
 def split(characters: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +132,7 @@ def read_arguments() -> tuple[argparse.Namespace, str]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a text file; by default, Python's language reference")
     parser.add_argument("--encoding", help="the file's encoding, if it is not found by itself")
-    parser.add_argument("--cell", type=str.upper, choices=["LSTM", "GRU"], default="LSTM")
+    parser.add_argument("--cell", type=str.lower, choices=CELLS, default="lstm")
     parser.add_argument("--seconds", type=positive, default=60, help="for both models together")
     parser.add_argument("--steps", type=positive, help="train for so many steps instead")
     arguments = parser.parse_args()
@@ -139,9 +162,8 @@ def main() -> None:
     )
 
     torch.manual_seed(0)
-    stock = LanguageModel(arguments.cell, len(alphabet)).to(device)
-    ours = torch_rnn.convert(copy.deepcopy(stock))
-    trainees = [Trainee("torch_rnn", ours), Trainee("torch.nn", stock)]
+    trainees = make_trainees(LanguageModel(arguments.cell, len(alphabet)).to(device))
+    ours = trainees[0].model
     source = arguments.text or "Python's language reference"
     print(f"Text: {source}, {len(text):,} characters, {len(alphabet)} distinct.")
     place = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} threads"
@@ -154,7 +176,7 @@ def main() -> None:
         print(f"\n{'':10} {'held-out loss':>14} {'ms per step':>12} {'characters/s':>13}")
         medians = [statistics.median(trainee.step_seconds) for trainee in trainees]
         for trainee, seconds in zip(trainees, medians, strict=True):
-            loss = trainee.model.loss(held_out)
+            loss = trainee.model.eval().loss(held_out)
             print(f"{trainee.name:10} {loss:14.4f} {seconds * 1e3:12.1f} {WINDOW * BATCH / seconds:13,.0f}")
         print(f"A whole training step is {medians[1] / medians[0]:.2f}× as fast with torch_rnn.")
         print(f"\nA sample, after 20 held-out characters:\n\n{sample(ours, held_out[:20, 0], alphabet)}")

@@ -1,13 +1,16 @@
+import math
 import re
 import sys
 import unicodedata
 
 import pytest
+import torch
 from support import ROOT, run_python
 
 sys.path.insert(0, str(ROOT / "examples"))
 
 import language_model
+import river_flow
 
 TEXT = "Où est la bibliothèque ? Elle est à côté de l’école, près du café.\nNous y allons après le déjeuner.\n" * 30
 
@@ -20,6 +23,19 @@ def test_the_demo_learns_on_the_fused_engine_and_follows_torch():
     assert ours == pytest.approx(theirs, abs=0.002)
     assert ours < 3.2
     assert len(result.stdout.partition("held-out characters:")[2]) > 400
+
+
+@pytest.mark.parametrize("cell", ["slstm", "mingru", "minlstm", "sru", "ligru"])
+def test_the_demo_trains_a_modern_cell_beside_its_loop(cell, monkeypatch, capsys):
+    for name, size in {"WINDOW": 20, "HIDDEN": 32, "SAMPLE_LENGTH": 20}.items():
+        monkeypatch.setattr(language_model, name, size)
+    monkeypatch.setattr(sys, "argv", ["demo", "--cell", cell, "--steps", "20"])
+    language_model.main()
+    printed = capsys.readouterr().out
+    assert "The 'cpu' backend would run" in printed
+    ours, loop = map(float, re.findall(r"^(?:torch_rnn|loop) +(\d\.\d+)", printed, re.MULTILINE))
+    assert ours == pytest.approx(loop, abs=0.002)
+    assert ours < math.log(int(re.search(r"(\d+) distinct", printed)[1])) - 0.2
 
 
 def test_the_demo_takes_the_shortest_text_and_refuses_a_shorter_one(tmp_path):
@@ -66,6 +82,42 @@ def test_an_unreadable_file_gets_a_clear_error(tmp_path, monkeypatch, capsys):
 def test_the_ppo_update_agrees_with_the_loop():
     result = run_python("examples/recurrent_ppo.py")
     assert "all gradients agreed" in result.stdout, result.stderr
+
+
+def made_up_river(days):
+    """Half of each day's rain enters one linear reservoir. At 86.4 km², a mm a day is a m³/s."""
+    lines, store = ["tmean,Prec,Q", "# °C,mm,m³/s"], 0
+    for rain in (10 * torch.rand(days) ** 4).tolist():
+        lines.append(f"12,{rain},{0.2 * store}")
+        store = 0.8 * store + 0.5 * rain
+    return "\n".join(lines)
+
+
+def test_the_river_example_fuses_its_cell_learns_and_plots(tmp_path, monkeypatch, capsys):
+    (tmp_path / "river.csv").write_text(made_up_river(1095), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["river_flow", "river.csv", "--area", "86.4", "--steps", "100"])
+    river_flow.main()
+    printed = capsys.readouterr().out
+    assert "The 'cpu' backend would run" in printed
+    assert float(re.search(r"held-out days: (.*)", printed)[1]) > 0.9
+    assert (tmp_path / "river_flow.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_river_example_says_what_is_wrong_with_a_record(tmp_path, monkeypatch, capsys):
+    for text, options, message in [
+        (made_up_river(1094), ["--area", "1"], "needs 1095 days"),
+        (made_up_river(1095) + "\n1,nan,1", ["--area", "1"], "without gaps"),
+        (made_up_river(1095) + "\n1,1", ["--area", "1"], "could not convert"),
+        ("a,b\n1,2", ["--area", "1"], "needs the columns"),
+        ("", [], "go together"),
+        ("", ["--area", "0"], "must be positive"),
+    ]:
+        (tmp_path / "river.csv").write_text(text, encoding="utf-8")
+        monkeypatch.setattr(sys, "argv", ["river_flow", str(tmp_path / "river.csv"), *options])
+        with pytest.raises(SystemExit):
+            river_flow.read_arguments()
+        assert message in capsys.readouterr().err
 
 
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
