@@ -331,5 +331,6 @@ def _active(x: Series, batch_first: bool, steps: dict[str, Any]) -> Tensor | Non
     packed = x if isinstance(x, PackedSequence) else None
     is_transposed = batch_first and packed is None
     first = _data(x).transpose(0, 1) if is_transposed else _data(x)
-    active = Positions(first, packed, batch_first, False, steps.get("lengths"), steps.get("mask"), None).active()
+    rows = first.shape[1] if packed is None else int(packed.batch_sizes[0])
+    active = Positions(first, packed, batch_first, False, steps.get("lengths"), steps.get("mask"), None, rows).active()
     return active.t() if is_transposed and active is not None else active

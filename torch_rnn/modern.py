@@ -251,6 +251,8 @@ class _LiGRUCell(Cell):
             u = self.norm(linear(tokens, self.weight_ih))
         elif self.norm.training:
             places = flags.flatten().to(x.device).nonzero()[:, 0]
+            if torch.compiler.is_compiling():  # batch norm asks, and a graph cannot branch on it
+                assert places.shape[0] > 1, "LiGRU: batch norm needs two tokens or more"
             u = self.norm(linear(tokens.index_select(0, places), self.weight_ih))
             u = u.new_zeros(tokens.shape[0], u.shape[1]).index_copy_(0, places, u)
         else:  # the same, in shapes that do not depend on values
