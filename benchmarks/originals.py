@@ -75,8 +75,7 @@ class Xlstm(Original):
 
     def cells(self) -> list[dict[str, Tensor]]:
         product, cell = self.theirs
-        blocks = cell._recurrent_kernel_.unflatten(1, (4, -1)).transpose(0, 1)
-        return [{"weight_ih": product.weight, "weight_hh": blocks.flatten(0, 2), "bias": cell._bias_}]
+        return [{"weight_ih": product.weight, "weight_hh": cell._recurrent_kernel_, "bias": cell._bias_}]
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         output, states = self.theirs(x)

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from support import ROOT, assert_close, assert_identical, flat, outcome, values, with_gradients
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -39,7 +40,7 @@ def random_state(layer, *batch):
 def slstm(layer, cell, x, u, state, direction):
     """Without the stabiliser: c and n are carried at their true size, and m beside them."""
     h, c, n, m = state
-    blocks = [torch.block_diag(*gate.chunk(layer.num_heads)) for gate in cell.weight_hh.chunk(4)]
+    blocks = [torch.block_diag(*gate) for gate in cell.weight_hh.chunk(4, 1)]
     i, f, z, o = (each + h @ block.T for each, block in zip(u.chunk(4, -1), blocks, strict=True))
     new_m = torch.where(n == 0, i, torch.maximum(i, f.sigmoid().log() + m))
     c, n = f.sigmoid() * c * m.exp() + i.exp() * z.tanh(), f.sigmoid() * n * m.exp() + i.exp()
@@ -276,6 +277,40 @@ def test_a_layer_from_the_meta_device_draws_what_the_constructor_draws(kind):
     torch.manual_seed(1)
     early = getattr(torch_rnn, kind)(4, 6, 2, bidirectional=True)
     assert_identical(list(late.state_dict().values()), list(early.state_dict().values()))
+
+
+@pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs a build of torch with gloo")
+def test_a_layer_that_was_sharded_on_the_meta_device_is_initialised_and_runs(monkeypatch):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        late = fully_shard(torch_rnn.LiGRU(4, 6, device="meta", backend="cpu"), mesh=init_device_mesh("cpu", (1,)))
+        torch.manual_seed(1)
+        late.to_empty(device="cpu").reset_parameters()
+        torch.manual_seed(1)
+        early, x = torch_rnn.LiGRU(4, 6), torch.randn(5, 3, 4)
+        for layer in (late, early):
+            layer(x)[0].square().sum().backward()
+        found = [each.grad.full_tensor() for each in late.parameters()]
+        assert_close(found, [each.grad for each in early.parameters()], 1e-6)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("kind", ["SLSTM", "LiGRU"])
+def test_a_stack_compiles_as_one_graph_and_exports_for_any_length(kind):
+    layer, lengths = make(kind, num_layers=2), torch.tensor([5, 2, 3])
+    torch.compiler.reset()
+    x, compiled = values(5, 3, 4), torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_close(outcome(compiled, x, lengths=lengths), outcome(layer, x, lengths=lengths))
+    shapes = {"input": {0: torch.export.Dim("steps")}, "lengths": None}
+    program = torch.export.export(layer.eval(), (x.detach(),), {"lengths": lengths}, dynamic_shapes=shapes)
+    assert "torch_rnn._scan_step" in program.graph_module.code
+    x = values(9, 3, 4)
+    assert_close(program.module()(x, lengths=lengths + 4), layer(x, lengths=lengths + 4))
 
 
 def test_initial_values_are_the_papers():

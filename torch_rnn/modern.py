@@ -25,7 +25,7 @@ def _uniform(bound: float, *shape: int) -> Tensor:
 
 
 class _SLSTMCell(Cell):
-    weight_hh: Tensor  # [4H, H / heads]: each unit sees only its own head
+    weight_hh: Tensor  # [heads, 4 × width, width]: for each head, what an LSTM of its width has
     bias: Tensor | None
 
     def __init__(self, inputs: int, hidden: int, has_bias: bool, heads: int, depth: float) -> None:
@@ -38,14 +38,14 @@ class _SLSTMCell(Cell):
         bias[1] = (5 - 12 * torch.linspace(0, 1, width) ** (0.3 + 1.3 * self.depth)).repeat(self.heads)
         return {
             "weight_ih": torch.randn(4 * self.hidden, self.inputs) * math.sqrt(2 / (5 * self.inputs)),
-            "weight_hh": torch.zeros(4 * self.hidden, width),
+            "weight_hh": torch.zeros(self.heads, 4 * width, width),
             "bias": bias.flatten() if self.has_bias else None,
         }
 
     def forward(self, x: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
         h, c, n, m = state
-        blocks = self.weight_hh.unflatten(0, (4, self.heads, -1))
-        recurrent = torch.einsum("bkd,gked->bgke", h.unflatten(1, (self.heads, -1)), blocks).flatten(1)
+        by_head = torch.einsum("bkd,ked->bke", h.unflatten(1, (self.heads, -1)), self.weight_hh)
+        recurrent = by_head.unflatten(2, (4, -1)).transpose(1, 2).flatten(1)
         i, f, z, o = (linear(x, self.weight_ih, self.bias) + recurrent).chunk(4, 1)
         log_f = logsigmoid(f) + m
         m = torch.where(n == 0, i, torch.maximum(i, log_f))  # an empty memory has no scale yet; so n ≥ 1
