@@ -210,7 +210,8 @@ class SRU(Stack):
             raise ValueError(f"{title}: highway_bias needs bias=True")
         if not isinstance(rescale, bool):
             raise TypeError(f"{title}: rescale must be a bool, got {rescale!r}")
-        self.highway_bias, self.rescale = float(highway_bias), rescale
+        self.highway_bias: float = float(highway_bias)
+        self.rescale: bool = rescale
         shared = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(*shared, device=device, dtype=dtype, backend=backend)
 
