@@ -47,11 +47,12 @@ def check_run(data, kind, backend):
     assert plan.backend in backend
     x, hx = sequence(layer, steps, rows), random_state(layer, rows) if data.draw(st.booleans()) else None
     lengths = torch.randint(steps + 1, [rows]) if data.draw(st.booleans()) else None
+    mask, reset = (torch.rand(x.shape[:2]) < each if data.draw(st.booleans()) else None for each in (0.7, 0.3))
     with partitioned(data.draw(partitions)):
-        actual = plan.run(x, hx, lengths=lengths)
+        actual = plan.run(x, hx, lengths=lengths, mask=mask, reset=reset)
     assert not any(each.requires_grad for each in flat(actual))
     layer.eval().backend = "composite"
-    assert_close(actual, layer(x, hx, lengths=lengths), 1e-9)
+    assert_close(actual, layer(x, hx, lengths=lengths, mask=mask, reset=reset), 1e-9)
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
@@ -68,14 +69,15 @@ def check_cuts(data, kind, dtype, compare):
         return
     plan, axis = Plan(layer, batch_size=3, max_steps=9), int(layer.batch_first)
     x, stream = sequence(layer, 9, 3), plan.stream()
+    flags = {name: torch.rand(x.shape[:2]) < 0.5 for name in ("mask", "reset") if data.draw(st.booleans())}
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, 9), max_size=6))), 9]
     parts = []
     for begin, end in itertools.pairwise(cuts):
         is_frame = end - begin == 1
-        parts.append(
-            stream(x.select(axis, begin)).unsqueeze(axis) if is_frame else stream(x.narrow(axis, begin, end - begin))
-        )
-    compare([torch.cat(parts, axis), [each.to(dtype) for each in flat(stream.state)]], plan.run(x))
+        cut = (slice(None),) * axis + (begin if is_frame else slice(begin, end),)
+        output = stream(x[cut], **{name: each[cut] for name, each in flags.items()})
+        parts.append(output.unsqueeze(axis) if is_frame else output)
+    compare([torch.cat(parts, axis), [each.to(dtype) for each in flat(stream.state)]], plan.run(x, **flags))
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
@@ -175,16 +177,16 @@ def test_tracing_is_refused(trace):
             trace(call, torch.ones(1, 3))
 
 
-def test_a_copy_of_a_stream_goes_on_by_itself_and_nothing_is_pickled():
+def test_a_copy_of_a_stream_goes_on_by_itself_and_is_not_pickled():
     plan, x = Plan(torch_rnn.LSTM(3, 40, dtype=torch.bfloat16), 1, 9), torch.randn(9, 1, 3).bfloat16()
     stream = plan.stream()
     stream(x)
     forks = [copy.copy(stream), copy.deepcopy(stream)]
     assert_identical([each(x) for each in forks], [stream(x)] * 2)
     assert copy.deepcopy(plan) is plan
-    for each, protocol in itertools.product([plan, stream], [1, 5]):
+    for protocol in (1, 5):
         with pytest.raises(TypeError, match="cannot be pickled"):
-            pickle.dumps(each, protocol)
+            pickle.dumps(stream, protocol)
 
 
 def test_the_sizes_follow_the_limits():
@@ -241,6 +243,30 @@ def test_state_and_reset():
         assert_close(stream(x), layer(x[None], expected)[0][0])
 
 
+def test_one_stream_serves_clients_that_come_and_go():
+    layer, x = make("LSTM", 3, 20, num_layers=2), torch.randn(12, 3, 3).double()
+    plan, visits = Plan(layer, 3, 12), [(0, [0, 1, 2, 3]), (0, [7, 9, 10]), (1, [2, 4, 5, 10]), (2, [])]
+    mask, reset = torch.zeros(2, 12, 3, dtype=torch.uint8)
+    for row, times in visits:
+        mask[times, row], reset[times[:1], row] = 1, 1
+    x[mask == 0] = torch.nan
+    stream, out = plan.stream(), torch.ones(12, 3, 20).double()
+    for time in range(12):
+        stream(x[time], mask=mask[time], reset=reset[time], out=out[time])
+    assert not out[mask == 0].any()
+    for row, times in visits:
+        assert_identical(out[times, row], plan.run(x[times, row, None])[0][:, 0])
+
+
+def test_a_reset_never_meets_a_state_that_the_same_call_has_written():
+    """There are more runs than the engine takes at once, and each row's last is its longest."""
+    layer, x, reset = make("GRU", 2, 3), torch.randn(3, 200, 2).double(), torch.tensor([0, 1, 0]).expand(200, 3).T
+    plan, hx = Plan(layer, 200, 3), random_state(layer, 200)
+    stream, expected = plan.stream(), layer(x, hx, reset=reset)
+    stream.state = hx
+    assert_close([plan.run(x, hx, reset=reset), stream(x, reset=reset), stream.state], [expected, expected])
+
+
 def test_out_may_have_any_strides_and_is_returned():
     layer, x = make("GRU", 3, 4), torch.randn(3, 2, 5).double().permute(2, 1, 0)
     plan = Plan(layer, 2, 5)
@@ -293,6 +319,10 @@ BUFFER = torch.zeros(40)
         (lambda s: setattr(s, "state", (torch.zeros(1, 2, 4), torch.zeros(2, 4))), r"state\[1\] must have shape"),
         (lambda s: s(torch.zeros(2, 3), out=torch.inference_mode()(torch.zeros)(4, 2).T), "out was made in inference"),
         (lambda s: setattr(s, "state", None), "state must be a tensor"),
+        (lambda s: s(torch.zeros(2, 3), mask=torch.ones(1, 2)), r"mask must have shape \[2\] \(batch\)"),
+        (lambda s: s(torch.zeros(4, 2, 3), reset=torch.ones(2)), r"reset must have shape \[4, 2\] \(steps, batch\)"),
+        (lambda s: s(torch.zeros(2, 3), mask=[True, True]), "mask must be a tensor, got list"),
+        (lambda s: s(torch.zeros(2, 3), mask=torch.ones(2, device="meta")), "mask must be"),
         (lambda s: s.reset([0, 2]), r"rows must lie in \[-2, 2\), got 2"),
         (lambda s: s.reset([0.5]), "rows must be indices or a bool mask"),
         (lambda s: s.reset([True]), "rows must be indices or a bool mask"),
@@ -360,29 +390,38 @@ def attempt(stream, x, calls, errors):
 
 
 COUNT_ALLOCATIONS = """
-import ctypes, torch, torch_rnn
+import ctypes, torch, torch_rnn, scan_cells
+from torch.utils._pytree import tree_map
 count = ctypes.CDLL(None).allocations_so_far
 def allocations(call, *arguments, **keywords):
     before = count()
     call(*arguments, **keywords)
     return count() - before
+def report(plan, rows, inputs):
+    outputs = [plan.run(x)[0] for x in inputs]  # this also starts the threads
+    plan.stream()(inputs[0])
+    stream, masks = plan.stream(), [torch.arange(rows) % 3 > 0, torch.zeros(rows, dtype=torch.bool)]
+    counts = [allocations(stream, x, out=out) for x, out in zip(inputs, outputs)]
+    counts += [allocations(stream, inputs[0], mask=mask, reset=masks[0], out=outputs[0]) for mask in masks]
+    print(*counts, allocations(stream, inputs[0]) > 0)
 for layer, rows, dtype in [
     (torch_rnn.LSTM(128, 128), 1, None),
     (torch_rnn.GRU(9, 300, 3, batch_first=True, reset_after=False, activations=["Sigmoid", "Relu"]), 1, torch.bfloat16),
     (torch_rnn.LSTM(64, 200, 2, proj_size=50, layer_norm=True, zoneout=0.1), 200, None),
+    (torch_rnn.SLSTM(8, 16, 9), 4, None),
 ]:
-    plan = torch_rnn.Plan(layer, rows, 30, dtype)
     shapes = [[rows], *([rows, steps] if layer.batch_first else [steps, rows] for steps in (30, 2))]
-    inputs = [torch.randn(*shape, layer.input_size) for shape in shapes]
-    outputs = [plan.run(x)[0] for x in inputs]  # this also starts the threads
-    plan.stream()(inputs[0])
-    stream = plan.stream()
-    print(*(allocations(stream, x, out=out) for x, out in zip(inputs, outputs)), allocations(stream, inputs[0]) > 0)
+    report(torch_rnn.Plan(layer, rows, 30, dtype), rows, [torch.randn(*shape, layer.input_size) for shape in shapes])
+for cell in (scan_cells.GruD(), scan_cells.Augru(), scan_cells.AdaptiveLif(), scan_cells.Buckets()):
+    example = cell.example(30, 4)
+    inputs = [tree_map(lambda each: each[steps], example[0]) for steps in (0, slice(30), slice(2))]
+    report(torch_rnn.Plan(torch_rnn.Scan(cell), 4, 30, example=example), 4, inputs)
 """
 
 
 def test_a_streams_call_with_out_never_reaches_malloc(tmp_path):
     source = ROOT / "tests/slow/count_allocations.cpp"
     subprocess.run([*compiler(), "-std=c++20", "-fPIC", "-shared", source, "-o", tmp_path / "counter.so"], check=True)
-    result = run_python("-c", COUNT_ALLOCATIONS, LD_PRELOAD=str(tmp_path / "counter.so"), OMP_NUM_THREADS="2")
-    assert result.stdout.splitlines() == ["0 0 0 True"] * 3, result.stderr
+    variables = {"LD_PRELOAD": str(tmp_path / "counter.so"), "OMP_NUM_THREADS": "2"}
+    result = run_python("-c", COUNT_ALLOCATIONS, cwd=ROOT / "tests", **variables)
+    assert result.stdout.splitlines() == ["0 0 0 0 0 True"] * 8, result.stderr

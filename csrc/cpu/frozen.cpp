@@ -2,6 +2,8 @@
 
 #include <ATen/ops/zeros.h>
 
+#include <cstring>
+
 #include "cpu/scan/matrices.h"
 #include "cpu/tensors.h"
 
@@ -9,23 +11,59 @@ namespace torch_rnn::cpu {
 namespace {
 
 template <class T>
+StoredRows<T> rows_of(const Sequence& sequence, int64_t first_value = 0) {
+  if (sequence.data == nullptr) return {};
+  const auto bytes = static_cast<int64_t>(c10::elementSize(sequence.dtype));
+  return {{sequence.data + first_value * bytes, sequence.step_stride, sequence.row_stride, bytes},
+          format_of(sequence.dtype)};
+}
+
+void zero_gaps(const Sequences& sequences, const Sequence& output, int64_t units) {
+  for (int64_t step = 0; step < sequences.steps; ++step) {
+    for (int64_t row = 0; row < sequences.rows; ++row) {
+      if (!sequences.has_token(step, row)) std::memset(output.at(step, row), 0, units * c10::elementSize(output.dtype));
+    }
+  }
+}
+
+template <class T>
 class Frozen final : public FrozenStack {
  public:
-  Frozen(const Description& stack, at::TensorList weights, at::ScalarType dtype)
-      : between_(weights.front().scalar_type()),
-        units_(stack.output_units()),
-        outputs_(stack.directions * units_),
-        matrices_(stack.scans()) {
-    const size_t each = stack.first().weights.size();
-    for (int64_t index = 0, scan = 0; index < stack.layers; ++index) {
+  Frozen(const std::shared_ptr<const Description>& stack, at::TensorList weights, at::ScalarType dtype,
+         at::ScalarType stored)
+      : stack_(stack),
+        dtype_(dtype),
+        stored_(stored),
+        units_(stack->output_units()),
+        outputs_(stack->directions * units_),
+        matrices_(stack->scans()) {
+    const step::Step& first = stack->first();
+    const size_t each = first.weights.size();
+    for (int64_t index = 0, scan = 0; index < stack->layers; ++index) {
       Layer<T>& layer = layers_.emplace_back(Layer<T>{active_kernels<T>(), nullptr, at::get_num_threads()});
-      for (int64_t side = 0; side < stack.directions; ++side, ++scan) {
+      for (int64_t side = 0; side < stack->directions; ++side, ++scan) {
         Direction<T>& direction = layer.directions.emplace_back();
-        direction.layout = layouts_.emplace_back(forward_layout<T>(stack.step_of(index, side), false)).get();
-        direction.backwards = stack.runs_backwards(side);
-        freeze(direction, layer.kernels, weights.slice(scan * each, each), dtype, matrices_[scan]);
+        direction.layout = layouts_.emplace_back(forward_layout<T>(stack->step_of(index, side), false)).get();
+        direction.backwards = stack->runs_backwards(side);
+        direction.inputs.resize(first.inputs.size());
+        direction.outputs.resize(first.outputs.size());
+        direction.first_states.resize(first.states.size());
+        direction.last_states.resize(first.states.size());
+        freeze(direction, layer.kernels, weights.slice(scan * each, each), matrices_[scan]);
       }
     }
+  }
+
+  Tensors unpacked_weights() const override {
+    Tensors weights;
+    auto kept = weights_.begin();
+    for (const auto& layout : layouts_) {
+      const size_t first = weights.size();
+      for (const step::Weight& weight : layout->step->weights) weights.push_back(at::zeros(weight.shape, stored_));
+      for (const auto& vector : layout->vectors) weights[first + vector.weight] = kept++->to(dtype_);
+      for (const auto& [shape, when] : layout->products) unpack(*kept++, shape, weights[first + shape.weight]);
+    }
+    return weights;
   }
 
   int64_t weight_bytes() const override {
@@ -36,48 +74,48 @@ class Frozen final : public FrozenStack {
 
   int64_t workspace_bytes(int64_t steps, int64_t rows) const override {
     return scratch_bytes(steps, rows) +
-           buffers() * steps * rows * outputs_ * static_cast<int64_t>(c10::elementSize(between_));
+           buffers() * steps * rows * outputs_ * static_cast<int64_t>(c10::elementSize(dtype_));
   }
 
   Workspace make_workspace(int64_t steps, int64_t rows) const override {
-    Workspace workspace{Schedule({.steps = steps, .rows = rows}), Scratch::allocate(scratch_bytes(steps, rows)), {}};
+    const std::vector<uint8_t> mask(rows, 1);  // so that the schedule has room for a masked frame
+    Workspace workspace{Schedule({.steps = 1, .rows = rows, .mask = mask.data()}),
+                        Scratch::allocate(scratch_bytes(steps, rows)),
+                        {},
+                        layers_};
     for (int64_t index = 0; index < buffers(); ++index) workspace.layer_outputs[index] = make_buffer(steps, rows);
     return workspace;
   }
 
   void run(const Binding& binding, Workspace& workspace) const override {
-    workspace.schedule.assign({.steps = binding.steps, .rows = binding.rows, .lengths = binding.lengths});
-    if (workspace.schedule.tokens() < binding.steps * binding.rows) binding.output.zero_();
-    StoredRows<const T> input = stored_rows<const T>(binding.input, binding.step_axis, binding.row_axis);
-    int64_t scan = 0;
+    const Sequences& sequences = binding.sequences;
+    workspace.schedule.assign(sequences);
+    if (workspace.schedule.tokens() < sequences.steps * sequences.rows) {
+      for (size_t index = 0; index < binding.outputs.size(); ++index)
+        zero_gaps(sequences, binding.outputs[index], stack_->directions * stack_->output_units(index));
+    }
+    if (workspace.schedule.runs() == 0) return;
+    auto* const own = std::any_cast<std::vector<Layer<T>>>(&workspace.layers);
+    std::array<Sequence, 2> between{};
     for (size_t index = 0; index < layers_.size(); ++index) {
       const bool last = index + 1 == layers_.size();
-      Tensor& buffer = workspace.layer_outputs[index % 2];
-      if (!last && !buffer.defined()) buffer = make_buffer(binding.steps, binding.rows);
-      Layer<T> layer = layers_[index];
+      if (!last) between[index % 2] = buffer_in(workspace.layer_outputs[index % 2], sequences);
+      std::optional<Layer<T>> copy;
+      Layer<T>& layer = own != nullptr ? (*own)[index] : copy.emplace(layers_[index]);
       layer.schedule = &workspace.schedule;
-      layer.threads = std::min(layer.threads, available_threads());
+      layer.threads = std::min(layers_[index].threads, available_threads());
       layer.scratch = workspace.scratch.memory ? &workspace.scratch : nullptr;
-      for (int64_t side = 0; side < std::ssize(layer.directions); ++side, ++scan) {
-        Direction<T>& direction = layer.directions[side];
-        direction.inputs.push_back(input);
-        direction.outputs.push_back(
-            last ? stored_rows<T>(binding.output, binding.step_axis, binding.row_axis, side * units_)
-                 : stored_rows<T>(buffer, 0, 1, side * units_));
-        for (const Tensor& state : binding.initial)
-          direction.first_states.push_back(stored_values<const T>(state, scan));
-        for (const Tensor& state : binding.final) direction.last_states.push_back(stored_values<T>(state, scan));
-        direction.first_states.resize(binding.final.size());
-      }
+      bind(layer, static_cast<int64_t>(index), binding,
+           index == 0 ? binding.inputs : c10::ArrayRef(&between[1 - index % 2], 1),
+           last ? binding.outputs : c10::ArrayRef(&between[index % 2], 1));
       run_scans(layer);
-      if (!last) input = stored_rows<const T>(buffer, 0, 1);
     }
   }
 
  private:
   static constexpr at::ScalarType kSumType = c10::CppTypeToScalarType<T>::value;
 
-  void freeze(Direction<T>& direction, const Kernels<T>& kernels, at::TensorList weights, at::ScalarType dtype,
+  void freeze(Direction<T>& direction, const Kernels<T>& kernels, at::TensorList weights,
               std::vector<StoredValues<const T>>& matrices) {
     const auto widened = [&](int weight) { return contiguous(weights[weight].to(kSumType)); };
     const auto keep = [this](Tensor tensor) {
@@ -93,13 +131,47 @@ class Frozen final : public FrozenStack {
       const Tensor packed = at::zeros({ForwardMatrix<T>(source, shape, nullptr).packed_size()}, wide.options());
       const ForwardMatrix<T> matrix(source, shape, data_of<T>(packed));
       matrix.pack(kernels, {0, matrix.packed_lines()}, 0, 1);
-      matrices.push_back(keep(packed.to(dtype)));
+      matrices.push_back(keep(packed.to(stored_)));
     }
     direction.packed = matrices.data();
   }
 
+  // The inverse of `ForwardMatrix::pack`.
+  static void unpack(const Tensor& packed, const step::Matrix& shape, const Tensor& weight) {
+    if (shape.size() == 0) return;
+    const int64_t columns = shape.units / shape.blocks;
+    const Tensor lines = packed.view({shape.parts * shape.blocks, lines_in<T>(columns), -1, kLine<T>});
+    const Tensor rows = lines.narrow(2, 0, shape.depth).transpose(2, 3).flatten(1, 2).narrow(1, 0, columns);
+    weight.view({-1}).narrow(0, shape.first_row * shape.depth, shape.size()).view(rows.sizes()).copy_(rows);
+  }
+
+  void bind(Layer<T>& layer, int64_t index, const Binding& binding, c10::ArrayRef<Sequence> inputs,
+            c10::ArrayRef<Sequence> outputs) const {
+    for (int64_t side = 0; side < stack_->directions; ++side) {
+      Direction<T>& direction = layer.directions[side];
+      for (size_t each = 0; each < inputs.size(); ++each) direction.inputs[each] = rows_of<const T>(inputs[each]);
+      for (size_t each = 0; each < outputs.size(); ++each)
+        direction.outputs[each] = rows_of<T>(outputs[each], side * units_);
+      const int64_t first = (index * stack_->directions + side) * binding.slices;
+      for (int64_t slice = first, state = 0; slice < first + binding.slices; ++slice) {
+        for (size_t tensor = 0; tensor < binding.final.size(); ++tensor, ++state) {
+          direction.first_states[state] = binding.initial.empty()
+                                              ? StoredValues<const T>{}
+                                              : stored_values<const T>(binding.initial[tensor], slice);
+          direction.last_states[state] = stored_values<T>(binding.final[tensor], slice);
+        }
+      }
+    }
+  }
+
   int64_t buffers() const { return std::min<int64_t>(std::ssize(layers_) - 1, 2); }
-  Tensor make_buffer(int64_t steps, int64_t rows) const { return at::empty({steps, rows, outputs_}, between_); }
+  Tensor make_buffer(int64_t steps, int64_t rows) const { return at::empty({steps, rows, outputs_}, dtype_); }
+
+  Sequence buffer_in(Tensor& buffer, const Sequences& sequences) const {
+    if (!buffer.defined()) buffer = make_buffer(sequences.steps, sequences.rows);
+    const int64_t row_bytes = outputs_ * buffer.element_size();
+    return {data_of<char>(buffer), sequences.rows * row_bytes, row_bytes, dtype_};
+  }
 
   int64_t scratch_bytes(int64_t steps, int64_t rows) const {
     const Schedule largest({.steps = steps, .rows = rows});
@@ -111,20 +183,22 @@ class Frozen final : public FrozenStack {
     return bytes;
   }
 
-  const at::ScalarType between_;                              // the dtype of each layer's output
+  const std::shared_ptr<const Description> stack_;
+  const at::ScalarType dtype_, stored_;
   const int64_t units_, outputs_;                             // of one direction, and of both
   std::vector<std::vector<StoredValues<const T>>> matrices_;  // for each scan
-  std::vector<std::shared_ptr<const Layout<T>>> layouts_;
+  std::vector<std::shared_ptr<const Layout<T>>> layouts_;     // likewise
   std::vector<Layer<T>> layers_;
-  Tensors weights_;
+  Tensors weights_;  // for each scan, its layout's vectors and then its products
 };
 
 }  // namespace
 
 std::unique_ptr<const FrozenStack> FrozenStack::make(const std::shared_ptr<const Description>& stack,
-                                                     at::TensorList weights, at::ScalarType dtype) {
-  if (dtype == at::kDouble) return std::make_unique<Frozen<double>>(*stack, weights, dtype);
-  return std::make_unique<Frozen<float>>(*stack, weights, dtype);
+                                                     at::TensorList weights, at::ScalarType dtype,
+                                                     at::ScalarType stored) {
+  if (dtype == at::kDouble) return std::make_unique<Frozen<double>>(stack, weights, dtype, stored);
+  return std::make_unique<Frozen<float>>(stack, weights, dtype, stored);
 }
 
 }  // namespace torch_rnn::cpu

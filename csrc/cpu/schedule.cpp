@@ -68,6 +68,7 @@ void Schedule::add_row(const Sequences& sequences, int64_t row, int64_t length) 
     }
     ++run.length;
   }
+  if (run.length == 0 && sequences.states_stay) return;
   run.gives_final[0] = run.takes_initial[1] = true;
   runs_.push_back(run);
   tokens_ += run.length;

@@ -33,6 +33,12 @@ struct Sequences {
   const int64_t* sorted_indices = nullptr;
   const uint8_t* mask = nullptr;
   const uint8_t* reset = nullptr;
+  bool states_stay = false;  // the final states are the initial ones, so a row that the mask leaves out needs no run
+
+  // Whether a position of an input that is not packed is computed.
+  bool has_token(int64_t step, int64_t row) const {
+    return (lengths == nullptr || step < lengths[row]) && (mask == nullptr || mask[step * rows + row] != 0);
+  }
 };
 
 // Runs, shared between groups of about equal work. Each group's are longest first.

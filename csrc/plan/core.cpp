@@ -1,219 +1,254 @@
+// The way of a plan's call.
 #include "plan/core.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
+#include "common/sequences.h"
 #include "cpu/tensors.h"
-#include "cuda/cudnn.h"
-#include "ops/backend.h"
+#include "ops/arguments.h"
 #include "ops/fused.h"
 #include "ops/run.h"
 
 namespace torch_rnn {
 namespace {
 
-// Engines read memory, so a tensor must have its own.
-void check_real(const Checker& check, const Name& name, const Tensor& tensor) {
-  check.dense(name, tensor);
-  TORCH_CHECK(!tensor.key_set().has_any(at::kTensorSubclassLike) && tensor.has_storage() && !tensor.is_meta() &&
-                  !tensor._is_zerotensor(),
-              check.title(), ": ", name,
-              " must be a plain tensor with memory of its own; a plan cannot be traced or transformed");
-}
-
-bool may_overlap(const Tensor& a, const Tensor& b) {
-  const auto bytes_of = [](const Tensor& tensor) {
-    int64_t last = 0;
-    for (int64_t axis = 0; axis < tensor.dim(); ++axis) last += (tensor.size(axis) - 1) * tensor.stride(axis);
-    const auto first = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-    return std::pair{first, first + (last + 1) * tensor.element_size()};
-  };
-  return a.numel() > 0 && b.numel() > 0 && bytes_of(a).first < bytes_of(b).second &&
-         bytes_of(b).first < bytes_of(a).second;
-}
-
-// Each axis must step over all the axes of smaller stride.
-bool may_overlap_itself(const Tensor& tensor) {
-  for (int64_t axis = 0; axis < tensor.dim() && tensor.numel() > 0; ++axis) {
-    int64_t inner = 0;
-    for (int64_t other = 0; other < tensor.dim(); ++other) {
-      if (other != axis && tensor.stride(other) <= tensor.stride(axis))
-        inner += (tensor.size(other) - 1) * tensor.stride(other);
-    }
-    if (tensor.size(axis) > 1 && tensor.stride(axis) <= inner) return true;
+// Whether the values of each row lie side by side, as they are.
+bool has_dense_rows(const Tensor& tensor, const InputLayout& layout) {
+  if (tensor.is_neg()) return false;
+  if (tensor.is_contiguous()) return true;
+  for (int64_t axis = tensor.dim() - 1, inner = 1; axis >= layout.axes(); inner *= tensor.size(axis--)) {
+    if (tensor.size(axis) > 1 && tensor.stride(axis) != inner) return false;
   }
-  return false;
+  return true;
 }
 
-Tensor time_major(const Tensor& tensor, const InputLayout& layout) {
-  return tensor.dim() == 2 ? tensor.unsqueeze(0) : tensor.transpose(0, layout.step_axis);
+cpu::Sequence sequence_of(const Tensor& tensor, const void* data, const InputLayout& layout) {
+  const int64_t bytes = tensor.element_size();
+  const at::IntArrayRef strides = tensor.strides();
+  return {static_cast<char*>(const_cast<void*>(data)), strides[layout.step_axis] * bytes,
+          strides[layout.row_axis] * bytes, tensor.scalar_type()};
 }
 
-void check_storage_dtype(const Options& options, at::TensorList weights, at::ScalarType stored) {
-  const at::ScalarType own = weights.front().scalar_type();
-  TORCH_CHECK_VALUE(has_fused_dtype(weights.front()),
-                    "Plan: the layer must be float64, float32, float16 or bfloat16, got ", dtype_name(own));
-  const bool is_narrow = stored == at::kHalf || stored == at::kBFloat16;
-  TORCH_CHECK_VALUE(stored == own || (own == at::kFloat && is_narrow), "Plan: dtype must be the layer's, ",
-                    dtype_name(own), ", or float16 or bfloat16 for a float32 layer, got ", dtype_name(stored));
-  for (int64_t index = 0; index < std::ssize(weights) && stored != own; ++index) {
-    TORCH_CHECK_VALUE(weights[index].to(stored).isinf().equal(weights[index].isinf()), "Plan: dtype ",
-                      dtype_name(stored), " cannot hold the largest values of ", Name("weights", index, &options));
+// Keeps in `copies` what it has to copy.
+cpu::Sequence input_sequence(const Tensor& input, const InputLayout& layout, Tensors& copies) {
+  const Tensor& dense =
+      has_dense_rows(input, layout) ? input : copies.emplace_back(cpu::contiguous(input.resolve_neg()));
+  return sequence_of(dense, dense.const_data_ptr(), layout);
+}
+
+const uint8_t* time_major_flags(const Tensor& flags, const InputLayout& layout, std::vector<uint8_t>& room) {
+  if (!flags.defined()) return nullptr;
+  const cpu::Sequence from = sequence_of(flags, flags.const_data_ptr(), layout);
+  room.resize(layout.steps * layout.rows);
+  for (int64_t step = 0; step < layout.steps; ++step) {
+    for (int64_t row = 0; row < layout.rows; ++row) room[step * layout.rows + row] = *from.at(step, row);
   }
+  return room.data();
+}
+
+cpu::Sequences sequences_of(const PlanJob& job, PlanWorkspace& workspace) {
+  return {.steps = job.layout.steps,
+          .rows = job.layout.rows,
+          .lengths = cpu::data_of<const int64_t>(job.lengths),
+          .mask = time_major_flags(job.mask, job.layout, workspace.mask),
+          .reset = time_major_flags(job.reset, job.layout, workspace.reset),
+          .states_stay = job.initial.data() == job.final.data()};
+}
+
+// bool [steps, rows], or undefined if all positions are computed.
+Tensor active_positions(const PlanJob& job, at::Device device) {
+  Tensor mask = job.layout.time_major(job.mask);
+  if (!job.lengths.defined()) return mask;
+  const Tensor lengths = job.lengths.to(device);
+  const Tensor within = at::arange(job.layout.steps, lengths.options()).unsqueeze(1).lt(lengths);
+  return mask.defined() ? within.logical_and(mask) : within;
 }
 
 }  // namespace
 
-Plan::Core::Core(const LayerOptions& layer, at::TensorList weights, const PlanOptions& limits)
-    : options{layer}, limits(limits), states_(options.shape().states) {
-  constexpr int64_t kMostRows = 1 << 24, kMostTokens = int64_t{1} << 36;  // keep sizes in bytes far from overflow
-  TORCH_CHECK_VALUE(limits.batch_size > 0 && limits.batch_size <= kMostRows, "Plan: batch_size must lie in [1, ",
-                    kMostRows, "], got ", limits.batch_size);
-  TORCH_CHECK_VALUE(limits.max_steps > 0 && limits.max_steps <= kMostTokens / limits.batch_size,
-                    "Plan: max_steps must lie in [1, ", kMostTokens / limits.batch_size, "], got ", limits.max_steps);
-  const PlanMode mode;
-  Call call;
-  call.options = options;
-  call.weights = weights.vec();
-  units_ = check_weights(call);
-  for (int64_t index = 0; index < std::ssize(weights); ++index)
-    check_real(checker_for(call), {"weights", index, &options}, weights[index]);
-  like_ = at::empty({0}, weights.front().options());
-  const at::ScalarType stored = this->limits.dtype.emplace(limits.dtype.value_or(dtype()));
-  check_storage_dtype(options, weights, stored);
+Tensor Plan::Core::empty(at::IntArrayRef sizes, at::ScalarType dtype) const {
+  return frozen_ ? Tensor(at::detail::empty_cpu(sizes, dtype)) : at::empty(sizes, like_.options().dtype(dtype));
+}
 
-  for (const Tensor& weight : weights)
-    weights_.push_back(weight.detach().to(stored, false, true, at::MemoryFormat::Contiguous));
-  const InputLayout largest{limits.max_steps, limits.batch_size, 0, 1};
-  const Tensor probe = weights_.front().new_empty({1}).expand({largest.steps, largest.rows, units_.inputs});
-  call = call_of(probe, largest, {});
-  const Engine engine = choose_engine(call).engine;
-  backend = backend_name(engine);
-  // Only the longest calls of a plan may be too long for cuDNN.
-  call.input = call.input.narrow(0, 0, 1);
-  if (cuda::is_on_gpu(probe) && choose_engine(call).engine == Engine::kCudnn) {
-    cuda::PackedWeights packed = cuda::pack_for_cudnn(call, units_);
-    cudnn_weights_ = std::move(packed.buffer);
-    weights_ = std::move(packed.weights);
+PlanJob Plan::Core::job_for(const char* title, const PlanCall& call, Tensors& fresh) const {
+  const Checker check = checker(title);
+  const InputLayout layout = signature.check_inputs(check, call.inputs);
+  if (!call.hx.empty()) signature.check_states(check, "hx", call.hx, layout.rows);
+  PlanJob job{title,
+              layout,
+              call.inputs,
+              call.out,
+              {},
+              Signature::checked_flags(check, "mask", call.mask, layout),
+              Signature::checked_flags(check, "reset", call.reset, layout)};
+  if (call.lengths.defined()) {
+    job.lengths = check.lengths("lengths", call.lengths, layout.rows).resolve_neg().contiguous();
+    if (job.lengths.is_cpu()) check_length_values(title, "lengths", job.lengths, layout.steps);
   }
-  if (engine != Engine::kCpu) return;
-  weights_.clear();
-  Tensors resolved;
-  for (const Tensor& weight : weights) resolved.push_back(weight.detach().resolve_neg());
-  frozen_ = cpu::FrozenStack::make(describe(options, units_), resolved, stored);
+  if (!call.out.empty()) {
+    signature.check_out(check, call.out, layout, call.inputs, call.hx);
+    return job;
+  }
+  for (const Leaf& leaf : signature.outputs)
+    fresh.push_back(empty(Signature::sequence_shape(leaf, layout), leaf.dtype));
+  job.outputs = fresh;
+  return job;
 }
 
-InputLayout Plan::Core::check_input(const char* title, const Tensor& input) const {
-  const Checker check = checker(title);
-  check_real(check, "input", input);
-  check.device("input", input);
-  check.dtype("input", input, dtype());
-  TORCH_CHECK((input.dim() == 2 || input.dim() == 3) && input.size(-1) == units_.inputs, title,
-              ": input must have shape ", options.batch_first ? "[batch, steps, " : "[steps, batch, ", units_.inputs,
-              "] or [batch, ", units_.inputs, "], got ", input.sizes());
-  const int64_t step_axis = input.dim() == 3 && options.batch_first ? 1 : 0,
-                row_axis = input.dim() == 3 ? 1 - step_axis : 0;
-  const InputLayout layout{input.dim() == 3 ? input.size(step_axis) : 1, input.size(row_axis), step_axis, row_axis};
-  TORCH_CHECK(layout.steps <= limits.max_steps, title, ": input must have at most ", limits.max_steps,
-              " steps (max_steps), got ", layout.steps);
-  TORCH_CHECK(layout.rows <= limits.batch_size, title, ": input must have at most ", limits.batch_size,
-              " rows (batch_size), got ", layout.rows);
-  return layout;
+void Plan::Core::add_states(Tensors& list, int64_t rows) const {
+  for (const Leaf& leaf : signature.states) list.push_back(empty(signature.state_shape(leaf, rows), state_dtype()));
 }
 
-void Plan::Core::check_states(const char* title, const char* name, at::TensorList states, int64_t rows) const {
-  TORCH_CHECK(std::ssize(states) == states_, title, ": ", name, " must be ",
-              states_ == 1 ? "one tensor" : "a pair (h, c)", ", got ", states.size(),
-              states.size() == 1 ? " tensor" : " tensors");
-  const Checker check = checker(title);
-  for (int64_t state = 0; state < states_; ++state) {
-    const Name each(name, states_ == 1 ? -1 : state);
-    check_real(check, each, states[state]);
-    check.shape(each, states[state], {options.scans(), rows, units_.of_state(state)},
-                "layers × directions, batch, hidden");
-    check.device(each, states[state]);
-    if (states[state].scalar_type() != state_dtype()) check.dtype(each, states[state], dtype());
+void Plan::Core::run(const PlanJob& job, PlanWorkspace& workspace) const {
+  if (frozen_ && !share_) return run_in_place(job, workspace);
+  signature.is_of_layer ? run_layer_operator(job) : run_through_tensors(job, workspace);
+}
+
+void Plan::Core::run_in_place(const PlanJob& job, PlanWorkspace& workspace) const {
+  const InputLayout& layout = job.layout;
+  const cpu::Sequences sequences = sequences_of(job, workspace);
+  Tensors input_copies, output_copies;
+  CallList<cpu::Sequence> inputs, outputs;
+  for (const Tensor& input : job.inputs) inputs.push_back(input_sequence(input, layout, input_copies));
+  for (const Tensor& output : job.outputs) {
+    const Tensor& dense = has_dense_rows(output, layout)
+                              ? output
+                              : output_copies.emplace_back(empty(output.sizes(), output.scalar_type()));
+    outputs.push_back(sequence_of(dense, dense.mutable_data_ptr(), layout));
+  }
+  if (wiring_) {
+    const int64_t bytes = wiring_->staging_bytes() * layout.steps * layout.rows;
+    if (bytes > 0 && !workspace.staging.defined()) workspace.staging = empty({bytes}, at::kByte);
+    CallList<cpu::Sequence> step_inputs, step_outputs;
+    wiring_->bind(job.title, sequences, inputs, outputs, cpu::data_of<char>(workspace.staging), step_inputs,
+                  step_outputs);
+    frozen_->run({sequences, step_inputs, step_outputs, job.initial, job.final, slices_}, workspace.engine);
+    wiring_->hand_over(sequences, step_outputs, outputs);
+  } else {
+    frozen_->run({sequences, inputs, outputs, job.initial, job.final}, workspace.engine);
+  }
+  for (size_t index = 0, copied = 0; copied < output_copies.size(); ++index) {
+    if (!has_dense_rows(job.outputs[index], layout)) job.outputs[index].copy_(output_copies[copied++]);
   }
 }
 
-Tensor Plan::Core::output_for(const char* title, const Tensor& input, at::TensorList hx, const Tensor& out) const {
-  const int64_t outputs = options.directions() * units_.outputs;
-  const std::array<int64_t, 3> all_sizes{input.size(0), input.size(-2), outputs};
-  const at::IntArrayRef sizes = at::IntArrayRef(all_sizes).slice(3 - input.dim());
-  if (!out.defined())
-    return frozen_ ? Tensor(at::detail::empty_cpu(sizes, dtype())) : at::empty(sizes, like_.options());
-  const Checker check = checker(title);
-  check_real(check, "out", out);
-  check.values("out", out, c10::fromIntArrayRefKnownNonNegative(sizes), "as the input, with the layer's outputs last");
-  TORCH_CHECK(!out.requires_grad(), title, ": out must not require grad, since a plan has no gradients");
-  TORCH_CHECK(!may_overlap(out, input), title, ": out must not overlap the input, nor lie between its elements");
-  for (const Tensor& state : hx) TORCH_CHECK(!may_overlap(out, state), title, ": out must not overlap hx");
-  TORCH_CHECK(!may_overlap_itself(out), title, ": out must not overlap itself, got shape ", out.sizes(),
-              " with strides ", out.strides());
-  TORCH_CHECK(!out.is_inference() || c10::InferenceMode::is_enabled(), title,
-              ": out was made in inference mode, and can be written only there");
-  if (!out.is_inference()) out.unsafeGetTensorImpl()->bump_version();
-  return out;
-}
-
-Tensors Plan::Core::make_states(int64_t rows) const {
-  Tensors states;
-  states.reserve(states_ + 1);  // `Plan::run` adds the output
-  for (int64_t state = 0; state < states_; ++state) {
-    const std::array sizes{options.scans(), rows, units_.of_state(state)};
-    states.push_back(frozen_ ? Tensor(at::detail::empty_cpu(sizes, state_dtype()))
-                             : at::empty(sizes, like_.options().dtype(state_dtype())));
-  }
-  return states;
-}
-
-Call Plan::Core::call_of(const Tensor& input, const InputLayout& layout, at::TensorList initial) const {
+// `input` is time-major, and `hx` is empty for zeros.
+Call Plan::Core::call_of(const Tensor& input, at::TensorList hx) const {
   const at::TensorOptions stored = weights_.front().options();
   Call call;
   call.options = options;
   call.options.batch_first = false;
   call.weights = weights_;
-  call.input = time_major(input, layout).to(stored);
-  for (int64_t state = 0; state < states_; ++state) {
-    call.hx.push_back(initial.empty() ? at::zeros({options.scans(), layout.rows, units_.of_state(state)}, stored)
-                                      : initial[state].to(stored));
+  call.input = input.to(stored);
+  for (size_t state = 0; state < signature.states.size(); ++state) {
+    call.hx.push_back(hx.empty() ? at::zeros(signature.state_shape(signature.states[state], input.size(1)), stored)
+                                 : hx[state].to(stored));
   }
   return call;
 }
 
-void Plan::Core::run(const Tensor& input, const InputLayout& layout, at::TensorList initial, const Tensor& lengths,
-                     const Tensor& output, at::TensorList final, cpu::Workspace& workspace) const {
-  if (!frozen_) {
-    Call call = call_of(input, layout, initial);
-    call.lengths = lengths;
-    const Tensors results = cudnn_weights_.defined() ? scan_packed_for_cudnn(call, cudnn_weights_)
-                                                     : run_scan(call, units_, choose_engine(call).engine);
-    time_major(output, layout).copy_(results.front());
-    for (int64_t state = 0; state < states_; ++state) final[state].copy_(results[1 + state]);
-    return;
-  }
-  const Tensor dense_input = cpu::with_dense_rows(input.is_neg() ? input.resolve_neg() : input);
-  const bool direct = cpu::has_dense_rows(output) && !output.is_neg();
-  const Tensor dense_output = direct ? output : at::empty(output.sizes(), output.options());
-  frozen_->run({dense_input, dense_output, layout.steps, layout.rows, layout.step_axis, layout.row_axis, initial, final,
-                cpu::data_of<const int64_t>(lengths)},
-               workspace);
-  if (!direct) output.copy_(dense_output);
+void Plan::Core::run_layer_operator(const PlanJob& job) const {
+  Call call = call_of(job.layout.time_major(job.inputs.front()), job.initial);
+  call.lengths = job.lengths;
+  call.mask = job.layout.time_major(job.mask);
+  call.reset = job.layout.time_major(job.reset);
+  const Tensors results = cudnn_weights_.defined() && !call.mask.defined() && !call.reset.defined()
+                              ? scan_packed_for_cudnn(call, cudnn_weights_)
+                              : run_scan(call, units_, choose_engine(call).engine);
+  job.layout.time_major(job.outputs.front()).copy_(results.front());
+  for (size_t state = 0; state < job.final.size(); ++state) job.final[state].copy_(results[1 + state]);
 }
 
-cpu::Workspace Plan::Core::make_workspace() const {
-  return frozen_ ? frozen_->make_workspace(limits.max_steps, limits.batch_size) : cpu::Workspace{};
+void Plan::Core::run_through_tensors(const PlanJob& job, PlanWorkspace& workspace) const {
+  const InputLayout& layout = job.layout;
+  Tensors inputs, outputs;
+  for (size_t index = 0; index < job.inputs.size(); ++index) {
+    const std::array sizes{layout.steps, layout.rows, signature.inputs[index].units()};
+    inputs.push_back(layout.time_major(job.inputs[index]).reshape(sizes));
+  }
+  const Tensor active = active_positions(job, like_.device());
+  if (wiring_) {
+    outputs = wiring_->outputs_from(run_steps(job, wiring_->step_inputs_from(inputs, active, layout), workspace));
+  } else {
+    const auto [step_inputs, finish] = share_(std::move(inputs), if_defined(active));
+    outputs = finish(run_steps(job, step_inputs, workspace));
+  }
+  TORCH_INTERNAL_ASSERT(outputs.size() == job.outputs.size());
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    const Tensor to = layout.time_major(job.outputs[index]);
+    to.copy_(outputs[index].reshape(to.sizes()));
+  }
+}
+
+// From the step's inputs to its outputs, all [steps, rows, units].
+Tensors Plan::Core::run_steps(const PlanJob& job, const Tensors& inputs, PlanWorkspace& workspace) const {
+  const step::Step& step = description_->first();
+  const int64_t steps = job.layout.steps, rows = job.layout.rows;
+  Tensors outputs;
+  if (frozen_) {
+    const InputLayout layout{steps, rows, 0, 1};
+    Tensors copies;
+    CallList<cpu::Sequence> from, to;
+    TORCH_INTERNAL_ASSERT(inputs.size() == step.inputs.size());
+    for (const Tensor& input : inputs) {
+      const std::array sizes{steps, rows, step.units_of(step.inputs[from.size()])};
+      TORCH_INTERNAL_ASSERT(input.is_cpu() && input.scalar_type() == dtype() && input.sizes().equals(sizes));
+      from.push_back(input_sequence(input, layout, copies));
+    }
+    for (const step::Slice each : step.outputs) {
+      const Tensor& output = outputs.emplace_back(empty({steps, rows, step.units_of(each)}, dtype()));
+      to.push_back(sequence_of(output, output.mutable_data_ptr(), layout));
+    }
+    frozen_->run({sequences_of(job, workspace), from, to, job.initial, job.final, slices_}, workspace.engine);
+    return outputs;
+  }
+
+  const int64_t listed = std::ssize(job.final);
+  const auto slice_of = [&](at::TensorList tensors, int64_t state) {
+    return tensors[state % listed].view({slices_, rows, description_->state_units(state)})[state / listed];
+  };
+  Tensors states;
+  for (int64_t state = 0; state < std::ssize(step.states); ++state) {
+    states.push_back(job.initial.empty() || state >= slices_ * listed
+                         ? like_.new_zeros({rows, description_->state_units(state)})
+                         : slice_of(job.initial, state).to(dtype()));
+  }
+  static const auto op = find_operator("torch_rnn::_scan_step");
+  torch::jit::Stack arguments;
+  torch::jit::push(arguments, inputs, states, weights_, step_text_, if_defined(job.lengths),
+                   if_defined(job.layout.time_major(job.mask)), if_defined(job.layout.time_major(job.reset)));
+  op.schema().checkAndNormalizeInputs(arguments, {{"reverse", options.reverse}});
+  outputs = call_operator(op, std::move(arguments));
+  for (int64_t state = 0; state < slices_ * listed; ++state)
+    slice_of(job.final, state).copy_(outputs[step.outputs.size() + state]);
+  outputs.resize(step.outputs.size());
+  return outputs;
+}
+
+PlanWorkspace Plan::Core::make_workspace() const {
+  PlanWorkspace workspace;
+  if (!frozen_) return workspace;
+  workspace.engine = frozen_->make_workspace(limits.max_steps, limits.batch_size);
+  if (wiring_) workspace.staging = empty({limits.max_steps, limits.batch_size, wiring_->staging_bytes()}, at::kByte);
+  workspace.mask.reserve(limits.batch_size);
+  workspace.reset.reserve(limits.batch_size);
+  return workspace;
 }
 
 int64_t Plan::Core::persistent_bytes() const {
   int64_t bytes = frozen_ ? frozen_->weight_bytes() : 0;
   for (const Tensor& weight : weights_) bytes += static_cast<int64_t>(weight.nbytes());
+  if (!wiring_) return bytes;
+  for (const Tensor& table : wiring_->tables()) bytes += static_cast<int64_t>(table.nbytes());
   return bytes;
 }
 
 int64_t Plan::Core::temporary_bytes() const {
-  return frozen_ ? frozen_->workspace_bytes(limits.max_steps, limits.batch_size) : 0;
+  if (!frozen_) return 0;
+  const int64_t staged = wiring_ ? wiring_->staging_bytes() : 0;
+  return frozen_->workspace_bytes(limits.max_steps, limits.batch_size) + staged * limits.max_steps * limits.batch_size;
 }
 
 }  // namespace torch_rnn

@@ -1,60 +1,104 @@
-// What a plan and its streams share: the frozen weights, the checks of a binding, and the way to an engine.
+// What a plan and its streams share: the frozen weights, the signature, and the way to an engine.
 #pragma once
 
 #include <c10/core/GradMode.h>
 
-#include "cpu/frozen.h"
-#include "ops/checks.h"
+#include <functional>
+
+#include "plan/wiring.h"
 #include "torch_rnn/plan.h"
 
 namespace torch_rnn {
 
-// The sizes of a checked input, and where they lie.
-struct InputLayout {
-  int64_t steps, rows;
-  int64_t step_axis, row_axis;  // both 0 for a frame
+// What torch computes around the steps of a cell that needs it. All tensors are [steps, rows, units]. It takes the
+// cell's inputs, and which positions are computed unless all are. It returns the step's inputs, and a function from the
+// step's outputs to the cell's.
+using TorchShare =
+    std::function<std::pair<Tensors, std::function<Tensors(Tensors)>>(Tensors, std::optional<Tensor> active)>;
+
+// A checked call. States are contiguous and in `Core::state_dtype`. `final` may be `initial`, which is empty for zeros.
+struct PlanJob {
+  const char* title;
+  InputLayout layout;
+  at::TensorList inputs, outputs;
+  Tensor lengths, mask, reset;
+  at::TensorList initial{}, final{};
+};
+
+// All the memory that a call on the CPU works in. A stream keeps one.
+struct PlanWorkspace {
+  cpu::Workspace engine;
+  Tensor staging;
+  std::vector<uint8_t> mask, reset;  // [steps, rows]
 };
 
 class Plan::Core {
  public:
   Core(const LayerOptions& layer, at::TensorList weights, const PlanOptions& limits);
+  Core(const Core&) = delete;
+  Core& operator=(const Core&) = delete;
+  ~Core() = default;
 
-  // `title` begins each error.
-  InputLayout check_input(const char* title, const Tensor& input) const;
-  void check_states(const char* title, const char* name, at::TensorList states, int64_t rows) const;
+  // Between a plan and its entries, which are not trusted. With a share, they lack the wiring.
+  static Plan plan_of(const Entries& entries, at::Device device, TorchShare share = {});
+  static Entries entries_of(const Plan& plan);
+
   Checker checker(const char* title) const { return {title, like_, "the plan"}; }
 
-  // `out` once it has been checked, or a fresh tensor if that is undefined.
-  Tensor output_for(const char* title, const Tensor& input, at::TensorList hx, const Tensor& out) const;
+  // Checks all but the states' values. The outputs are `call.out`, or else are made and put into `fresh`.
+  PlanJob job_for(const char* title, const PlanCall& call, Tensors& fresh) const;
 
-  // Uninitialised, in `state_dtype`.
-  Tensors make_states(int64_t rows) const;
+  // Uninitialised.
+  void add_states(Tensors& list, int64_t rows) const;
 
-  // States are contiguous and in `state_dtype`. `final` may be `initial`, which is empty for zeros.
-  void run(const Tensor& input, const InputLayout& layout, at::TensorList initial, const Tensor& lengths,
-           const Tensor& output, at::TensorList final, cpu::Workspace& workspace) const;
+  void run(const PlanJob& job, PlanWorkspace& workspace) const;
 
-  cpu::Workspace make_workspace() const;
+  PlanWorkspace make_workspace() const;
   int64_t persistent_bytes() const;
   int64_t temporary_bytes() const;
 
-  // Of inputs and results.
-  at::ScalarType dtype() const { return like_.scalar_type(); }
-  at::ScalarType state_dtype() const { return dtype() == at::kDouble ? at::kDouble : at::kFloat; }
+  at::Device device() const { return like_.device(); }
 
-  Options options;
+  // Of a layer's inputs and results, or that in which a scan's step is computed.
+  at::ScalarType dtype() const { return like_.scalar_type(); }
+  at::ScalarType state_dtype() const { return widened(dtype()); }
+
+  Options options;  // of a scan's, only `reverse` counts
   PlanOptions limits;
+  Signature signature;
   std::string backend;
+  bool needs_state = false;     // zeros are not what the cell itself starts from
+  bool needs_all_rows = false;  // each has its own context
 
  private:
-  Call call_of(const Tensor& input, const InputLayout& layout, at::TensorList initial) const;
+  Core(EntryReader& reader, const Tensor& like, const PlanOptions& limits, TorchShare share);
 
-  Units units_{};
-  int64_t states_;
+  void take_limits(const PlanOptions& given, at::TensorList weights, const Options* names);
+  void freeze_for_cpu(at::TensorList weights);
+  Tensor empty(at::IntArrayRef sizes, at::ScalarType dtype) const;
+  Call call_of(const Tensor& input, at::TensorList hx) const;
+
+  void run_in_place(const PlanJob& job, PlanWorkspace& workspace) const;
+  void run_layer_operator(const PlanJob& job) const;
+  void run_through_tensors(const PlanJob& job, PlanWorkspace& workspace) const;
+  Tensors run_steps(const PlanJob& job, const Tensors& inputs, PlanWorkspace& workspace) const;
+
+  std::shared_ptr<const Description> description_;
   Tensor like_;                                     // empty, with the plan's dtype and device
   std::unique_ptr<const cpu::FrozenStack> frozen_;  // for the fused CPU engine
   Tensors weights_;                                 // for every other backend
-  Tensor cudnn_weights_;                            // cuDNN's buffer, of which those are then views
+
+  // Of a layer.
+  Units units_{};
+  Tensor cudnn_weights_;  // cuDNN's buffer, of which the weights are then views
+
+  // Of a scan, which has either a wiring or a share.
+  std::string step_text_;
+  std::optional<Wiring> wiring_;
+  TorchShare share_;
+  int64_t slices_ = 1;  // the step's states in each of the signature's
+
+  Entries notes_;  // all that it was made from, but the tensors
 };
 
 // Within this, operators neither track gradients nor follow autocast.

@@ -3,32 +3,64 @@
 
 #include <atomic>
 
-#include "common/sequences.h"
 #include "plan/core.h"
+#include "plan/file.h"
 
 namespace torch_rnn {
+
+namespace {
+
+at::TensorList list_of(const Tensor& tensor) { return {&tensor, tensor.defined() ? size_t{1} : 0}; }
+
+}  // namespace
 
 Plan::Plan(const LayerOptions& options, at::TensorList weights, const PlanOptions& limits)
     : core_(std::make_shared<const Core>(options, weights, limits)) {}
 
+Plan::Plan(std::shared_ptr<const Core> core) : core_(std::move(core)) {}
+
+void Plan::save(const std::string& path) const { write_file(path, encode(Core::entries_of(*this))); }
+
+Plan Plan::load(const std::string& path, at::Device device) {
+  const Entries entries = decode(read_file(path));
+  return Core::plan_of(entries, device);
+}
+
 Tensors Plan::run(const Tensor& input, at::TensorList hx, const Tensor& lengths, const Tensor& out) const {
+  return run(PlanCall{.inputs = input, .hx = hx, .lengths = lengths, .out = list_of(out)});
+}
+
+Tensors Plan::run(const PlanCall& call) const {
   constexpr const char* kTitle = "Plan.run";
   const PlanMode mode;
-  const InputLayout layout = core_->check_input(kTitle, input);
-  if (!hx.empty()) core_->check_states(kTitle, "hx", hx, layout.rows);
-  Tensor checked;
-  if (lengths.defined()) checked = core_->checker(kTitle).lengths("lengths", lengths, layout.rows).contiguous();
-  if (checked.defined() && checked.is_cpu()) check_length_values(kTitle, "lengths", checked, layout.steps);
-  Tensor output = core_->output_for(kTitle, input, hx, out);
+  const Core& core = *core_;
+  const std::vector<Leaf>& states = core.signature.states;
+  TORCH_CHECK_VALUE(!call.hx.empty() || !core.needs_state, kTitle,
+                    ": hx must be given, since the cell's initial_state is not zeros and a plan cannot call it");
+  Tensors results;
+  results.reserve(core.signature.outputs.size() + states.size());  // so that the job's lists stay where they are
+  PlanJob job = core.job_for(kTitle, call, results);
+  TORCH_CHECK(!core.needs_all_rows || job.layout.rows == core.limits.batch_size, kTitle, ": input must have all ",
+              core.limits.batch_size, " rows (batch_size), since each has its own context, got ", job.layout.rows);
+  results.insert(results.end(), call.out.begin(), call.out.end());
+  const size_t first = results.size();
+  core.add_states(results, job.layout.rows);
+  job.final = at::TensorList(results).slice(first);
 
-  Tensors results = core_->make_states(layout.rows);
-  for (size_t state = 0; state < hx.size(); ++state) results[state].copy_(hx[state]);
-  cpu::Workspace workspace;
-  core_->run(input, layout, hx.empty() ? hx : results, checked, output, results, workspace);
-  for (Tensor& state : results) {
-    if (state.scalar_type() != core_->dtype()) state = state.to(core_->dtype());
+  // With resets a row is several runs, of which one may end before another starts, and none may give a final state.
+  Tensors apart;
+  if (job.reset.defined()) {
+    for (const Tensor& state : job.final) state.zero_();
+    if (!call.hx.empty()) core.add_states(apart, job.layout.rows);
   }
-  results.insert(results.begin(), std::move(output));
+  if (!call.hx.empty()) job.initial = job.reset.defined() ? apart : job.final;
+  for (size_t state = 0; state < call.hx.size(); ++state) job.initial[state].copy_(call.hx[state]);
+  PlanWorkspace workspace;
+  core.run(job, workspace);
+  for (size_t index = 0; index < states.size(); ++index) {
+    Tensor& state = results[first + index];
+    if (state.scalar_type() != states[index].dtype) state = state.to(states[index].dtype);
+  }
   return results;
 }
 
@@ -41,13 +73,14 @@ Stream Plan::stream() const {
 
 const PlanOptions& Plan::options() const { return core_->limits; }
 std::string Plan::backend() const { return core_->backend; }
+at::Device Plan::device() const { return core_->device(); }
 int64_t Plan::persistent_bytes() const { return core_->persistent_bytes(); }
 int64_t Plan::temporary_bytes() const { return core_->temporary_bytes(); }
 
 struct Stream::Own {
   std::shared_ptr<const Plan::Core> core;
   Tensors state;  // changed in place, so that a CUDA graph can hold its addresses
-  cpu::Workspace workspace;
+  PlanWorkspace workspace;
   std::atomic<bool> in_use = false;
 };
 
@@ -92,7 +125,7 @@ Tensor mask_of(const Tensor& rows, int64_t batch) {
 Stream::Stream(std::shared_ptr<const Plan::Core> core) {
   const c10::InferenceMode usable_in_any_mode(false);
   own_ = std::make_unique<Own>();
-  own_->state = core->make_states(core->limits.batch_size);
+  core->add_states(own_->state, core->limits.batch_size);
   own_->workspace = core->make_workspace();
   own_->core = std::move(core);
   reset();
@@ -103,34 +136,63 @@ Stream& Stream::operator=(Stream&&) noexcept = default;
 Stream::~Stream() = default;
 
 Tensor Stream::operator()(const Tensor& input, const Tensor& out) {
+  const size_t outputs = own_->core->signature.outputs.size();
+  TORCH_CHECK(outputs == 1, kStreamTitle, ": this plan has ", outputs,
+              " outputs, so it must be called with a PlanCall");
+  Tensors fresh = (*this)(PlanCall{.inputs = input, .out = list_of(out)});
+  if (out.defined()) return out;
+  return std::move(fresh.front());
+}
+
+Tensors Stream::operator()(const PlanCall& call) {
   const Turn turn(own_->in_use);
   const Plan::Core& core = *own_->core;
-  const InputLayout layout = core.check_input(kStreamTitle, input);
-  TORCH_CHECK(layout.rows == core.limits.batch_size, kStreamTitle, ": input must have all ", core.limits.batch_size,
-              " rows (batch_size), got ", layout.rows);
-  Tensor output = core.output_for(kStreamTitle, input, {}, out);
-  core.run(input, layout, own_->state, {}, output, own_->state, own_->workspace);
-  return output;
+  TORCH_CHECK_VALUE(call.hx.empty() && !call.lengths.defined(), kStreamTitle,
+                    ": a call takes neither hx nor lengths; use set_state, and a mask");
+  Tensors fresh, before;
+  PlanJob job = core.job_for(kStreamTitle, call, fresh);
+  TORCH_CHECK(job.layout.rows == core.limits.batch_size, kStreamTitle, ": input must have all ", core.limits.batch_size,
+              " rows (batch_size), got ", job.layout.rows);
+  job.initial = job.final = own_->state;
+  if (job.reset.defined() && job.layout.steps > 1) {  // a row's last run may end before its first one starts
+    for (const Tensor& state : own_->state) before.push_back(state.clone());
+    job.initial = before;
+  }
+  core.run(job, own_->workspace);
+  return fresh;
+}
+
+Stream Stream::fork() const {
+  Stream other(own_->core);
+  const Turn turn(own_->in_use);
+  for (size_t index = 0; index < own_->state.size(); ++index) other.own_->state[index].copy_(own_->state[index]);
+  return other;
 }
 
 Tensors Stream::state() const {
   const Turn turn(own_->in_use);
   Tensors copies;
-  for (const Tensor& state : own_->state) copies.push_back(state.clone());
+  for (const Leaf& leaf : own_->core->signature.states)
+    copies.push_back(own_->state[copies.size()].to(widened(leaf.dtype), false, true));
   return copies;
 }
 
 void Stream::set_state(at::TensorList state) {
   const Turn turn(own_->in_use);
-  own_->core->check_states(kStreamTitle, "state", state, own_->core->limits.batch_size);
+  const Plan::Core& core = *own_->core;
+  core.signature.check_states(core.checker(kStreamTitle), "state", state, core.limits.batch_size);
   for (size_t index = 0; index < state.size(); ++index) own_->state[index].copy_(state[index]);
 }
 
 void Stream::reset(const Tensor& rows) {
   const Turn turn(own_->in_use);
-  const Tensor mask =
-      rows.defined() ? mask_of(rows, own_->core->limits.batch_size).to(own_->state.front().device()) : rows;
-  for (const Tensor& state : own_->state) mask.defined() ? state.masked_fill_(mask.unsqueeze(1), 0) : state.zero_();
+  const Plan::Core& core = *own_->core;
+  const int64_t batch = core.limits.batch_size;
+  const Tensor mask = rows.defined() ? mask_of(rows, batch).to(own_->state.front().device()).unsqueeze(1) : rows;
+  for (const Tensor& state : own_->state) {
+    mask.defined() ? state.view({std::max<int64_t>(core.signature.layers, 1), batch, -1}).masked_fill_(mask, 0)
+                   : state.zero_();
+  }
 }
 
 }  // namespace torch_rnn

@@ -1,0 +1,74 @@
+"""What only Python needs of a stored plan, as JSON: its description, and how a scan's tensors are nested."""
+
+import collections
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+_PLAIN = (type(None), bool, int, float, str)
+
+
+@dataclass(frozen=True)
+class Notes:
+    description: str
+    # Of a scan: its input, its state and its output, with the class `Tensor` in place of each tensor.
+    examples: tuple[Any, ...] | None = None
+
+    def text(self) -> str:
+        return json.dumps({"description": self.description, "examples": self.examples and _encoded(self.examples)})
+
+    @staticmethod
+    def read(text: bytes | None) -> "Notes":
+        """A plan that was made in C++ has no text."""
+        if text is None:
+            return Notes("a layer from C++")
+        try:
+            fields = json.loads(text)
+            if fields["examples"] is None:
+                return Notes(str(fields["description"]))
+            x, state, y = _decoded(fields["examples"])
+            return Notes(str(fields["description"]), (x, state, y))
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise ValueError(f"Plan: the stored entry 'python' cannot be read: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    if type(value) not in _PLAIN:
+        raise TypeError(
+            f"Plan: this plan cannot be stored, since its input, state or output holds a {type(value).__name__}, "
+            "which is neither a tensor, a number, a string nor None"
+        )
+    return value
+
+
+def _encoded(value: Any) -> list[Any]:
+    if value is Tensor:
+        return ["tensor"]
+    if isinstance(value, dict):
+        return ["dict", [[_plain(key), _encoded(each)] for key, each in value.items()]]
+    if not isinstance(value, (tuple, list)):
+        return ["value", _plain(value)]
+    items = [_encoded(each) for each in value]
+    if fields := getattr(value, "_fields", None):
+        return ["named", items, type(value).__name__, fields]
+    return ["list" if isinstance(value, list) else "tuple", items]
+
+
+def _decoded(value: Any) -> Any:
+    """A named tuple gets a new class, because a file must not choose what is imported."""
+    match value:
+        case ["tensor"]:
+            return Tensor
+        case ["value", plain] if type(plain) in _PLAIN:
+            return plain
+        case ["dict", pairs]:
+            return {key: _decoded(each) for key, each in pairs}
+        case ["list", items]:
+            return list(map(_decoded, items))
+        case ["tuple", items]:
+            return tuple(map(_decoded, items))
+        case ["named", items, name, fields]:
+            return collections.namedtuple(name, fields, rename=True)(*map(_decoded, items))  # noqa: PYI024
+    raise ValueError("it nests tensors in an unknown way")

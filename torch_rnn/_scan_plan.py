@@ -1,0 +1,254 @@
+"""From a scan and an example of its arguments to the entries of a plan, which docs/deployment.md lists."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from torch_rnn import _C
+from torch_rnn._calls import as_state
+from torch_rnn._cell_calls import Arguments, Tree, initial_state
+from torch_rnn._compiler.evaluation import Evaluation, Weights
+from torch_rnn._compiler.graph import Columns, Level, Node, Opaque, Refusal, Source, Weight
+from torch_rnn._compiler.program import Program, _Tokens
+from torch_rnn._compiler.stand_ins import has_values
+from torch_rnn._loop import Positions
+from torch_rnn._stack import Stack
+from torch_rnn.scan import Scan
+
+_NONE = -1  # in a piece of a feed
+_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool, torch.uint8)
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class _Kept(Weights):
+    """Its own copy of each weight that is asked for while it has a source."""
+
+    def __init__(self, source: Weights) -> None:
+        self.source: Weights | None = source
+        self.device = source.device
+
+    def __missing__(self, node: Weight) -> Tensor:
+        assert self.source is not None
+        return self.setdefault(node, self.source[node].detach().clone())
+
+
+class TorchShare:
+    """What torch computes before and after the steps, from frozen weights and context. See csrc/plan/core.h."""
+
+    def __init__(self, program: Program, weights: Weights, contexts: dict[Node, Tensor], likes: list[Tensor]) -> None:
+        """`likes` are the inputs' shapes and dtypes, with no steps and the rows of the context."""
+        self._program, self._weights, self._rows = program, _Kept(weights), likes[0].shape[1]
+        self._known = {node: each.detach().clone() for node, each in contexts.items()}
+        # A call without tokens asks for all the weights, and computes all that depends on the context alone.
+        evaluation, tokens, _ = self._before(likes, None)
+        outputs = [likes[0].new_empty(0, self._rows, len(each), dtype=program.dtype) for each in program.engine_outputs]
+        self._after(evaluation, tokens, outputs)
+        self._known = {node: each for node, each in evaluation.known.items() if node.level == Level.CONTEXT}
+        self._weights.source = None
+        self.bytes = sum(each.nbytes for each in (*self._weights.values(), *self._known.values()))
+
+    def __call__(
+        self, inputs: list[Tensor], active: Tensor | None
+    ) -> tuple[list[Tensor], Callable[[list[Tensor]], list[Tensor]]]:
+        evaluation, tokens, given = self._before(inputs, active)
+        return given, lambda outputs: self._after(evaluation, tokens, outputs)
+
+    def _before(self, inputs: list[Tensor], active: Tensor | None) -> tuple[Evaluation, _Tokens, list[Tensor]]:
+        program, first = self._program, inputs[0]
+        shape = first.shape[:2]
+        tokens = _Tokens(Positions(first, None, False, False, None, active, None, shape[1]), True)
+        known = dict(self._known)
+        for node in program.sources:
+            if node.draw is not None:
+                fill, parameters = node.draw
+                known[node] = fill(first.new_empty(*tokens.shape, node.width, dtype=node.dtype), *parameters)
+            elif node.level == Level.INPUT:
+                known[node] = tokens.take(inputs[node.index])
+
+        def spread(context: Tensor) -> Tensor:
+            return tokens.spread(context.expand(shape[1], -1))
+
+        evaluation = Evaluation(program.selections, self._weights, known, spread, tokens.shape, self._rows)
+        given = [
+            tokens.put(evaluation.columns(columns)) if columns else first.new_zeros(*shape, 1)
+            for columns in program.step.inputs
+        ]
+        return evaluation, tokens, [each.to(program.dtype) for each in given]
+
+    def _after(self, evaluation: Evaluation, tokens: _Tokens, outputs: list[Tensor]) -> list[Tensor]:
+        program = self._program
+        if None in program.output_places:
+            for index, node in program.given_to_torch:
+                evaluation.known[node] = tokens.take(outputs[index]).to(node.dtype)
+        return [
+            tokens.put(evaluation.columns(columns)) if place is None else outputs[place]
+            for columns, place in zip(program.graph.outputs, program.output_places, strict=True)
+        ]
+
+
+class _Wiring:
+    """The entries that feed a step without torch. See csrc/plan/wiring.h."""
+
+    def __init__(self, program: Program, evaluation: Evaluation, device: torch.device) -> None:
+        """Raises a `Refusal` that names the first thing that only torch can do."""
+        self._program, self._evaluation, self._device = program, evaluation, device
+        self._tables: dict[Node | None, int] = {}
+        self.entries: dict[str, Any] = {"sources": program.output_places}
+        for columns, place in zip(program.graph.outputs, program.output_places, strict=True):
+            if place is None:
+                nodes = program.graph.nodes_in(columns)
+                if late := next((program.sorting.after[each] for each in nodes if each in program.sorting.after), None):
+                    raise Refusal(f"torch computes {late.name} after the steps", late.where)
+                raise Refusal("torch computes an output that does not depend on the state", nodes[0].where)
+        for index, columns in enumerate(program.step.inputs):
+            for number, piece in enumerate(self._pieces(columns)):
+                self.entries[f"feed.{index}.{number}"] = piece
+
+    def _table(self, node: Node | None, make: Callable[[], Tensor]) -> int:
+        if node not in self._tables:
+            self.entries[f"table.{len(self._tables)}"] = make().to(self._program.dtype)
+        return self._tables.setdefault(node, len(self._tables))
+
+    def _pieces(self, columns: Columns) -> list[list[int]]:
+        if not columns:  # the step has no input but one that counts the steps
+            return [[_NONE, self._table(None, lambda: torch.zeros(1, 1, device=self._device)), _NONE, 0]]
+        return [piece for node, units in self._program.graph.runs(columns) for piece in self._pieces_of(node, units)]
+
+    def _pieces_of(self, node: Node, units: Columns) -> list[list[int]]:
+        weights = self._evaluation.weights
+        if isinstance(node, Weight):
+            return [[_NONE, self._table(node, lambda: weights[node].reshape(1, -1)), _NONE, *units]]
+        if node.level == Level.CONTEXT:
+            return [[_NONE, self._table(node, lambda: self._evaluation.node(node)), _NONE, *units]]
+        if self._is_input(node):
+            return [[node.index, _NONE, _NONE, *units]]  # type: ignore[attr-defined]
+        graph = self._program.graph
+        is_lookup = isinstance(node, Opaque) and node.name == "embedding" and len(graph.nodes_in(*node.operands)) == 1
+        if not (is_lookup and self._is_input(keys := graph.node_of(node.operands[0][0]))):
+            raise Refusal(f"torch computes {node.name} before the steps", node.where)
+        assert isinstance(node, Opaque)
+        assert isinstance(keys, Source)
+        matrix = node.arguments["weight"]
+        table, width = self._table(matrix, lambda: weights[matrix]), matrix.shape[1]
+        return [
+            [keys.index, table, node.operands[0][place] - keys.first, *(unit % width for unit in run)]
+            for place, run in itertools.groupby(units, lambda unit: unit // width)
+        ]
+
+    @staticmethod
+    def _is_input(node: Node) -> bool:
+        return isinstance(node, Source) and node.draw is None
+
+
+def _leaves(name: str, example: Any, rows: Sequence[tuple[Sequence[int], torch.dtype]]) -> dict[str, Any]:
+    paths, entries = _C.Plan.paths_in(example), {}
+    if len(paths) != len(rows):
+        raise TypeError(f"Plan: the {name} may nest its tensors in tuples, named tuples, lists and dicts only")
+    for index, (path, (shape, dtype)) in enumerate(zip(paths, rows, strict=True)):
+        if dtype not in _DTYPES + _INTEGERS:
+            raise TypeError(f"Plan: {name}{path} has dtype {dtype}, which a plan does not take")
+        fields = {"path": path, "shape": list(shape), "dtype": _name_of(dtype)}
+        entries |= {f"{name}.{index}.{field}": value for field, value in fields.items()}
+    return entries
+
+
+def _starts_from_zeros(scan: Scan, arguments: Arguments) -> bool:
+    """Whether `state=None` gives zeros, or would be an error. An example of zeros alone would not tell."""
+    if not hasattr(scan.cell, "initial_state"):
+        return True
+    states: list[Tensor] = []
+    for inputs in (arguments.inputs, [each.new_ones(1, *each.shape[1:]) for each in arguments.inputs]):
+        Tree(initial_state(scan.cell, arguments.input_tree.filled(inputs), False), states)
+    return not any(each.any() for each in states)
+
+
+class FrozenScan:
+    """Make it as in inference. `obstacle` says why the cell needs torch's share, if it does."""
+
+    def __init__(self, layer: Scan | Stack, example: Any, batch_size: int) -> None:
+        scan, arguments = _traceable(layer, example)
+        compiled, slots = scan._compiled_for(arguments)
+        if isinstance(compiled, Refusal):
+            raise ValueError(f"Plan: only a fused cell has a plan, and this one runs as a loop, because {compiled}")
+        assert compiled.program is not None
+        assert compiled.call is not None
+        if not all(map(has_values, (*slots, *arguments.inputs, *arguments.contexts))):
+            raise ValueError("Plan: the cell's tensors and the example must have values, and not be meta or fake")
+        for _, name in compiled.notes:
+            warnings.warn(f"Plan: a plan does not assign the cell's {name!r}; return it in y_t instead", stacklevel=3)
+        rows = arguments.batch if arguments.contexts else 1
+        if rows not in (1, batch_size):
+            raise ValueError(
+                f"Plan: the example's context is frozen, so it must have batch_size rows, {batch_size}, "
+                f"or one for all, got {rows}"
+            )
+        program, self.device = compiled.program, arguments.inputs[0].device
+        weights = Weights(program.graph, slots, self.device)
+        self.dtype = program.dtype
+        self.entries: dict[str, Any] = {
+            "kind": "scan",
+            "step": program.step.text,
+            "reverse": scan.reverse,
+            "batch_first": scan.batch_first,
+            "needs_state": not _starts_from_zeros(scan, arguments),
+            "needs_all_rows": rows > 1,
+        }
+        for index, (node, take) in enumerate(program.takers):
+            self.entries[f"weight.{index}"] = take(weights[node]).to(program.dtype)
+
+        trees = arguments.input_tree, compiled.call.state_tree, compiled.call.output_tree
+        x, state, y = (tree.filled([Tensor] * tree.count) for tree in trees)  # type: ignore[list-item]
+        results = [(each.shape, each.dtype) for each in program.results]
+        outputs, states = results[: trees[2].count], results[trees[2].count :][: trees[1].count]
+        self.entries["layers"] = layer.num_layers if isinstance(layer, Stack) else 0
+        if isinstance(layer, Stack):
+            state, states = state[0], states[: len(layer._state_names)]
+        self.examples = x, state, y
+        self.entries |= _leaves("input", x, [(each.shape[2:], each.dtype) for each in arguments.inputs])
+        self.entries |= _leaves("state", state, states) | _leaves("output", y, outputs)
+
+        contexts: dict[Node, Tensor] = {
+            node: arguments.contexts[node.index].reshape(rows, node.width)
+            for node in program.sources
+            if node.level == Level.CONTEXT
+        }
+        self.share: TorchShare | None = None
+        self.obstacle: str | None = None
+        try:
+            once = Evaluation(program.selections, weights, dict(contexts), lambda each: each, [rows], rows)
+            self.entries |= _Wiring(program, once, self.device).entries
+        except Refusal as refusal:
+            likes = [each.new_empty(0, rows, each.shape[2:].numel()) for each in arguments.inputs]
+            self.share, self.obstacle = TorchShare(program, weights, contexts, likes), str(refusal)
+
+    def native(self, batch_size: int, max_steps: int, dtype: torch.dtype | None) -> _C.Plan:
+        if dtype is not None and dtype not in _DTYPES[:4]:
+            raise ValueError(f"Plan: dtype must be the cell's, or float16 or bfloat16 for a float32 cell, got {dtype}")
+        dtypes = {"dtype": _name_of(self.dtype), "stored_dtype": _name_of(dtype or self.dtype)}
+        entries = self.entries | dtypes | {"batch_size": batch_size, "max_steps": max_steps}
+        return _C.Plan.of_scan(entries, self.examples, self.device, self.share)
+
+
+def _traceable(layer: Scan | Stack, example: Any) -> tuple[Scan, Arguments]:
+    if isinstance(layer, Stack):
+        scan, weight = layer._as_scan(), next(layer.parameters())
+        state = as_state([weight.new_zeros(1, layer.hidden_size) for _ in layer._state_names])
+        example = weight.new_zeros(1, 1, layer.input_size), (state,) * layer.num_layers
+    else:
+        scan = layer
+        if type(example) not in (tuple, list) or not example:
+            got = "nothing" if example is None else type(example).__name__
+            raise TypeError(f"Plan: a Scan needs example=(x, state, *context), the arguments of a call, got {got}")
+    x, state, *context = example if len(example) > 1 else (example[0], None)
+    if isinstance(x, PackedSequence):
+        raise TypeError("Plan: a plan takes no packed input, so the example's x must be padded; use lengths")
+    return scan, scan._prepare(x, state, tuple(context), None, None, None)[0]
