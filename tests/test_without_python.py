@@ -1,7 +1,9 @@
 """The C++ example, built with CMake, and a model packaged with AOTInductor."""
 
+import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -28,13 +30,33 @@ def programs(tmp_path_factory):
     return folder
 
 
-def test_a_program_trains_a_layer_and_streams_it(programs):
-    *losses, difference = (float(line.split()[-1]) for line in run(programs / "streaming").splitlines())
+def test_a_program_trains_a_layer_and_streams_it(programs, tmp_path):
+    lines = run(programs / "streaming", tmp_path / "delay.plan").splitlines()
+    *losses, difference = (float(line.split()[-1]) for line in lines)
     assert losses[-1] < losses[0] / 5
     assert difference < 1e-5
     libraries = [line.split()[0] for line in run("ldd", programs / "streaming").splitlines()]
     assert "libtorch_rnn.so" in libraries
     assert not [name for name in libraries if "python" in name]
+    x = torch.randn(20, 1, 1)
+    assert (torch_rnn.Plan.load(tmp_path / "delay.plan").run(x)[0][1:] - x[:-1]).square().mean() < losses[0] / 5
+
+
+def test_a_model_that_python_trained_streams_in_one_call_and_without_python(programs, tmp_path, monkeypatch, capsys):
+    path, x = tmp_path / "denoiser.pt", torch.tensor([0.5, -1, torch.nan, 2])
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", ["denoiser", str(path)])
+    monkeypatch.setattr("denoiser.UPDATES", 50)
+    sys.modules["denoiser"].main()
+    before, after = map(float, re.search(r"error: (\S+) before, (\S+) after", capsys.readouterr().out).groups())
+    assert after < before / 2
+    stream = torch.load(path, weights_only=True).stream()
+    expected = torch.cat([stream(each.view(1, 1), mask=each.isfinite()[None])[0] for each in x])
+    printed = run(programs / "stored", path, *x.tolist())
+    assert_close(torch.tensor([float(line) for line in printed.split()]), expected, 1e-5)
+    path.write_bytes(path.read_bytes()[:-99])
+    result = subprocess.run([programs / "stored", path], capture_output=True, text=True, check=False)
+    assert (result.returncode, "is cut short or damaged" in result.stderr) == (1, True)
 
 
 class Model(torch.nn.Module):

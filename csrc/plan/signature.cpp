@@ -13,8 +13,9 @@ bool is_plain(const Tensor& tensor) {
 
 bool may_overlap(const Tensor& a, const Tensor& b) {
   const auto bytes_of = [](const Tensor& tensor) {
+    const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
     int64_t last = 0;
-    for (int64_t axis = 0; axis < tensor.dim(); ++axis) last += (tensor.size(axis) - 1) * tensor.stride(axis);
+    for (size_t axis = 0; axis < sizes.size(); ++axis) last += (sizes[axis] - 1) * strides[axis];
     const auto first = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
     return std::pair{first, first + (last + 1) * tensor.element_size()};
   };

@@ -151,7 +151,11 @@ PyObject* run_stream(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_
   auto& self = py::handle(arguments[0]).cast<PythonStream&>();
   const py::handle out = arguments[4];
   const FlatCall flat("Stream", *self.nestings, arguments[1], arguments[2], arguments[3], out);
-  const Tensors fresh = without_gil([&] { return self.stream(flat.call); });
+  Tensors fresh;
+  {
+    const py::gil_scoped_release released;
+    fresh = self.stream(flat.call);
+  }
   at::TensorList rest = fresh;
   return out.is_none() ? self.nestings->output.filled(rest).release().ptr() : out.inc_ref().ptr();
   END_HANDLE_TH_ERRORS

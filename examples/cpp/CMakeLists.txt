@@ -8,3 +8,6 @@ target_link_libraries(streaming PRIVATE torch_rnn::torch_rnn)
 
 add_executable(packaged packaged.cpp)
 target_link_libraries(packaged PRIVATE torch_rnn::torch_rnn)
+
+add_executable(stored stored.cpp)
+target_link_libraries(stored PRIVATE torch_rnn::torch_rnn)

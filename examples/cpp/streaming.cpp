@@ -1,11 +1,12 @@
 // Trains an LSTM to delay a signal by one step, then freezes it and streams a signal frame by frame. No Python.
+// Usage: streaming [FILE]    With a file, it also stores the plan.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randn.h>
 #include <torch_rnn/plan.h>
 
 #include <iostream>
 
-int main() try {
+int main(int count, char** arguments) try {
   constexpr int64_t kHidden = 16, kSteps = 20;
   const torch_rnn::LayerOptions lstm{.cell = "lstm", .proj_size = 1};
   std::vector<at::Tensor> weights;
@@ -26,6 +27,7 @@ int main() try {
   }
 
   const torch_rnn::Plan plan(lstm, weights, {.batch_size = 1, .max_steps = kSteps});
+  if (count > 1) plan.save(arguments[1]);
   torch_rnn::Stream stream = plan.stream();
   const at::Tensor signal = at::randn({kSteps, 1, 1}), streamed = at::empty({kSteps, 1, 1});
   for (int64_t step = 0; step < kSteps; ++step) stream(signal[step], streamed[step]);

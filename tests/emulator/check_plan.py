@@ -2,7 +2,9 @@
 
 import cudnn_stand_ins
 import pytest
+import scan_cells
 import test_plan
+import test_plan_scan
 import torch
 from emulated import controlled
 from hypothesis import given, settings
@@ -53,3 +55,29 @@ def test_16_bit_weights_on_the_persistent_kernels():
         assert (plan.backend, counts.launches, counts.mmas > 0, counts.waits) == ("persistent", 1, True, 0)
     assert output.dtype == torch.float32
     assert_close(output, layer(x)[0], 2e-3)
+
+
+@pytest.mark.parametrize("name", ["GruD", "Augru", "Buckets", "AdaptiveLif", "Janet", "MultiplicativeLstm"])
+@torch.no_grad()
+def test_a_plan_of_a_scan_runs_on_our_kernels(name):
+    scan = torch_rnn.Scan(getattr(scan_cells, name)().double())
+    plan, x, state = test_plan_scan.check_cell(scan, "stepwise")
+    if name not in test_plan_scan.WITH_TORCHS_SHARE:
+        test_plan_scan.assert_same(test_plan_scan.stored_and_loaded(plan).run(x, state), plan.run(x, state))
+    with controlled() as counts:
+        plan.stream()(x)
+        assert (counts.launches > 0, counts.waits, plan.temporary_bytes) == (True, 0, 0)
+
+
+@torch.no_grad()
+def test_a_layer_of_cells_and_its_dtype():
+    test_plan_scan.check_layer("SLSTM", "stepwise")
+    with pytest.raises(ValueError, match="on a GPU a scan's dtype must be that of its step"):
+        torch_rnn.Plan(torch_rnn.MinGRU(3, 4), dtype=torch.float16)
+
+
+def test_a_plan_that_is_packed_for_cudnn_can_be_stored():
+    layer, x = make("LSTM", 3, 4, num_layers=2), torch.randn(5, 2, 3, dtype=torch.float64)
+    plan = test_plan_scan.stored_and_loaded(torch_rnn.Plan(layer, 2, 5))
+    assert plan.backend == "cudnn"
+    assert_close(plan.run(x), layer(x))
