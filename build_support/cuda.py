@@ -14,7 +14,7 @@ from build_support.ninja import Binary, Object
 from build_support.torch_location import Torch
 
 LIBRARY_NAME = "libtorch_rnn_cuda.so"
-KERNELS = [Path(f"csrc/cuda/kernels/{name}.cu") for name in ("persistent", "launchers")]
+KERNELS = [Path(f"csrc/cuda/kernels/{name}.cu") for name in ("persistent", "launchers", "interpreter")]
 EMULATOR = Path("tests/emulator")
 EMULATOR_FLAGS = [*libraries.FLAGS, "-O1", f"-I{EMULATOR}", "-x", "c++"]
 CUTLASS = "nvidia-cutlass==4.2.0.0"

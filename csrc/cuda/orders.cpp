@@ -25,7 +25,7 @@ class Packer {
     round.widest = std::max(round.widest, order.units);
     round.joins_units |= joins_units(order.code);
     for (const double constant : order.constants) round.constants[constants_++] = constant;
-    for (const auto& [place, adds] : order.arguments) {
+    for (const auto& [place, writes, adds] : order.arguments) {
       Operand& operand = round.operands[operands_++];
       if (place.buffer < 0) continue;
       const auto array = std::ranges::find(buffers, place.buffer) - buffers.begin();

@@ -10,7 +10,7 @@ namespace torch_rnn::cuda {
 struct Order {
   struct Argument {
     Script::Place place{};
-    bool adds = false;
+    bool writes = false, adds = false;
   };
 
   Code code;
@@ -19,9 +19,14 @@ struct Order {
   std::vector<Argument> arguments;
   std::vector<double> constants{};
   int kernel = 0;
+
+  // None for a copy. A gather has no code; its arguments are its result and the source of each run.
+  std::variant<std::monostate, const step::Pointwise*, const step::Reduction*, const step::Gather*> phase{};
 };
 
 using Orders = std::vector<std::variant<Order, Script::Multiplication>>;
+
+inline bool is_product(const Orders::value_type& task) { return std::holds_alternative<Script::Multiplication>(task); }
 
 // Whether one round has room for an order with so many arguments and constants, however many are different buffers.
 constexpr bool fits_a_round(size_t arguments, size_t constants) {

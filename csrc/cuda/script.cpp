@@ -5,7 +5,8 @@
 #include <set>
 
 #include "common/memo.h"
-#include "cuda/orders.h"
+#include "cuda/pages.h"
+#include "cuda/rounds.h"
 
 namespace torch_rnn::cuda {
 namespace {
@@ -14,12 +15,23 @@ using step::Home, step::kAfter, step::kBefore, step::kEach, step::Slice, step::W
 using Place = Script::Place;
 using Multiplication = Script::Multiplication;
 
+bool is_compiled(const step::Phase& phase) {
+  const auto* pointwise = std::get_if<step::Pointwise>(&phase);
+  return pointwise != nullptr && !pointwise->code;
+}
+
+// Whether the step is a built-in cell's. Any other goes to the interpreter.
+bool has_compiled_kernel(const step::Step& step) {
+  return std::ranges::any_of(step.phases, [](const auto& phases) { return std::ranges::any_of(phases, is_compiled); });
+}
+
 class ScriptWriter {
  public:
   ScriptWriter(const step::Step& step, step::Program program, bool adds_to_first_output)
       : step_(step),
         program_(std::move(program)),
         adds_to_first_output_(adds_to_first_output),
+        is_interpreted_(!has_compiled_kernel(step)),
         uses_(program_.values.size()),
         buffers_(program_.values.size(), -1) {}
 
@@ -39,9 +51,14 @@ class ScriptWriter {
       prepare_later_phases();
       if (when == kEach) carry_states();
     }
-    script_.before = pack(orders_[kBefore]);
-    script_.after = pack(orders_[kAfter]);
+    if (is_interpreted_) {
+      for (Orders& orders : orders_) sort_into_rounds(orders, script_.buffers.size());
+      join_products(orders_[kEach], script_, static_cast<int>(step_.weights.size()));
+    }
+    script_.before = tasks_for(orders_[kBefore]);
+    script_.after = tasks_for(orders_[kAfter]);
     divide_step(orders_[kEach]);
+    if (is_interpreted_) pages_.finish();
     return std::move(script_);
   }
 
@@ -133,21 +150,21 @@ class ScriptWriter {
       const int first = part;
       while (part < end && fresh_.emplace(source, part).second) ++part;
       if (part > first)
-        add_copy(Code::kHandOver, {used(entry->second, first)}, used(source, first), part - first, original.units);
+        add_copy(Code::kHandOver, used(entry->second, first), used(source, first), part - first, original.units);
     }
     return used(entry->second, slice.first);
   }
 
-  void add_copy(Code code, Order::Argument to, Place from, int parts, int64_t units) {
-    orders_[now_].emplace_back(Order{code, parts, units, {to, {from}}});
+  void add_copy(Code code, Place to, Place from, int parts, int64_t units, bool adds = false) {
+    orders_[now_].emplace_back(Order{code, parts, units, {{to, true, adds}, {from}}});
   }
 
   void add(const step::Copy& copy) {
     if (copy.from && !copy.adds && buffer_of(copy.from) == buffer_of(copy.to) && copy.from.first == copy.to.first)
       return;
     const step::Value& to = value_of(copy.to);
-    add_copy(to.home == Home::kOutput ? Code::kHandOver : Code::kCopy,
-             {place_of(copy.to), copy.adds || adds_to(copy.to)}, place_of(copy.from), copy.to.parts, to.units);
+    add_copy(to.home == Home::kOutput ? Code::kHandOver : Code::kCopy, place_of(copy.to), place_of(copy.from),
+             copy.to.parts, to.units, copy.adds || adds_to(copy.to));
   }
 
   void add(const step::Product& product) {
@@ -160,7 +177,7 @@ class ScriptWriter {
       buffer.bias_offset = product.bias.first * buffer.units;
     }
     if (product.matrix.size() == 0) {
-      if (!adds) add_copy(is_output ? Code::kHandOver : Code::kCopy, {result}, {}, product.result.parts, buffer.units);
+      if (!adds) add_copy(is_output ? Code::kHandOver : Code::kCopy, result, {}, product.result.parts, buffer.units);
       return;
     }
     const Place operand = factor_of(product.operand);
@@ -175,27 +192,42 @@ class ScriptWriter {
                 pointwise.units,
                 {},
                 pointwise.constants,
-                pointwise.kernel};
+                pointwise.kernel,
+                &pointwise};
     for (const step::Port& port : pointwise.ports) {
-      order.arguments.push_back({place_of(port.value)});
-      if (pointwise.backward) order.arguments.push_back({place_of(port.gradient), port.adds});
+      const bool is_result = (port.uses & step::Port::kWrites) != 0;
+      order.arguments.push_back({place_of(port.value), is_result && !pointwise.backward});
+      if (pointwise.backward) order.arguments.push_back({place_of(port.gradient), !is_result, port.adds});
     }
     orders_[now_].emplace_back(std::move(order));
   }
 
-  void add(const step::Reduction& norm) {
-    Order order{norm.backward ? Code::kNormBackward : Code::kNorm,
-                norm.operand.parts,
-                value_of(norm.operand).units,
-                {},
-                {norm.epsilon}};
-    for (const Slice slice : {norm.operand, norm.result, norm.gain, norm.shift, norm.normal, norm.scale})
-      order.arguments.push_back({place_of(slice)});
-    for (const Slice sum : {norm.gain_sum, norm.shift_sum}) order.arguments.push_back({place_of(sum), true});
-    orders_[now_].emplace_back(std::move(order));
+  // Its sizes are those of the side that is not collapsed.
+  void add(const step::Reduction& reduction) {
+    const bool forward = !reduction.backward;
+    const Slice wide = forward ? reduction.operand : reduction.result;
+    orders_[now_].emplace_back(Order{.code = forward ? Code::kNorm : Code::kNormBackward,
+                                     .parts = wide.parts,
+                                     .units = value_of(wide).units,
+                                     .arguments = {{place_of(reduction.operand)},
+                                                   {place_of(reduction.result), true},
+                                                   {place_of(reduction.gain)},
+                                                   {place_of(reduction.shift)},
+                                                   {place_of(reduction.normal), forward},
+                                                   {place_of(reduction.scale), forward},
+                                                   {place_of(reduction.gain_sum), true, true},
+                                                   {place_of(reduction.shift_sum), true, true}},
+                                     .constants = {reduction.epsilon},
+                                     .phase = &reduction});
   }
 
-  static void add(const step::Gather& /*gather*/) { TORCH_INTERNAL_ASSERT(false, "`script_obstacle` refuses it"); }
+  void add(const step::Gather& gather) {
+    Order order{{}, 1, value_of(gather.result).units, {{place_of(gather.result), !gather.backward}}};
+    order.phase = &gather;
+    for (const step::Gather::Run& run : gather.runs)
+      order.arguments.push_back({place_of(run.source), gather.backward, gather.backward});
+    orders_[now_].emplace_back(std::move(order));
+  }
 
   void add(const step::Sum& sum) {
     if (!sum.operand) return uses_[sum.gradient.value].complete == now_ ? add_to_vector(sum) : void();
@@ -204,7 +236,7 @@ class ScriptWriter {
   }
 
   void add_to_vector(const step::Sum& sum) {
-    add_copy(Code::kCopy, {place_of(sum.to), true}, place_of(sum.gradient), sum.to.parts, value_of(sum.to).units);
+    add_copy(Code::kCopy, place_of(sum.to), place_of(sum.gradient), sum.to.parts, value_of(sum.to).units, true);
   }
 
   // What later products and sums need of a value is done as soon as it is complete. That takes no launch of its own,
@@ -230,8 +262,8 @@ class ScriptWriter {
   void carry_states() {
     for (int state = 0; state < std::ssize(step_.states); ++state) {
       const int64_t units = step_.units_of(step_.states[state].previous);
-      add_copy(Code::kCarry, {{buffer_at(Home::kState, state, 1, units)}},
-               {buffer_at(Home::kNextState, state, 1, units)}, 1, units);
+      add_copy(Code::kCarry, {buffer_at(Home::kState, state, 1, units)}, {buffer_at(Home::kNextState, state, 1, units)},
+               1, units);
     }
   }
 
@@ -243,16 +275,19 @@ class ScriptWriter {
     return to.is_factor && !to.has_tokens && script_.buffers[order.arguments[1].place.buffer].home == Home::kState;
   }
 
+  Script::Tasks tasks_for(PageWriter::Span orders, PageWriter::Span of_next_step = {}) {
+    return is_interpreted_ ? pages_.tasks_for(orders, of_next_step) : pack(orders, of_next_step);
+  }
+
   void divide_step(const Orders& orders) {
-    const auto is_product = [](const auto& each) { return std::holds_alternative<Multiplication>(each); };
     const auto last = std::find_if(orders.rbegin(), orders.rend(), is_product).base();
     const auto first = std::find_if(orders.begin(), last, is_product);
     const std::span opening(orders.begin(), first), closing(last, orders.end());
-    script_.middle = pack({first, last});
-    script_.turning = pack(closing, opening);
-    script_.closing = pack(closing);
+    script_.middle = tasks_for({first, last});
+    script_.turning = tasks_for(closing, opening);
+    script_.closing = tasks_for(closing);
     if (!std::ranges::all_of(opening, [this](const auto& each) { return only_copies_a_state(each); })) {
-      script_.opening = pack(opening);
+      script_.opening = tasks_for(opening);
       return;
     }
     for (const auto& each : opening) {
@@ -264,7 +299,7 @@ class ScriptWriter {
 
   const step::Step& step_;
   const step::Program program_;
-  const bool adds_to_first_output_;
+  const bool adds_to_first_output_, is_interpreted_;
   std::vector<Uses> uses_;
   std::vector<int> buffers_;                   // of each value, once it has one
   std::map<std::pair<Home, int>, int> named_;  // the buffer of each home and index
@@ -273,6 +308,7 @@ class ScriptWriter {
   std::array<Orders, step::kWhens.size()> orders_;
   When now_ = kBefore;
   Script script_;
+  PageWriter pages_{script_};
 };
 
 struct Request {
@@ -298,6 +334,7 @@ std::shared_ptr<const Script> script_for(const Request& request) {
 }  // namespace
 
 const char* script_obstacle(const step::Step& step) {
+  if (!has_compiled_kernel(step)) return nullptr;  // the interpreter takes all that the parser does
   // A kind of phase that is not named here is refused.
   const step::Overloaded can_run{
       [](const step::Product& /*phase*/) { return true; },
@@ -311,8 +348,8 @@ const char* script_obstacle(const step::Step& step) {
   };
   for (const std::vector<step::Phase>& phases : step.phases) {
     if (!std::ranges::all_of(phases, [&](const step::Phase& phase) { return std::visit(can_run, phase); }))
-      return "the stepwise kernel takes only products, copies, layer norms and compiled kernels of up to 30 ports and "
-             "constants";
+      return "beside compiled kernels, of up to 30 ports and constants, stepwise takes only products, copies and "
+             "layer norms";
   }
   const auto fits = [](const step::Value& value) { return value.parts <= UINT16_MAX && value.units <= INT32_MAX; };
   return std::ranges::all_of(step.values, fits) ? nullptr : "a value of the step is too wide for the stepwise kernel";

@@ -2,9 +2,10 @@
 // one script serves every call, length, batch and dtype.
 #pragma once
 
+#include <array>
 #include <memory>
 
-#include "cuda/kernels/round.h"
+#include "cuda/kernels/page.h"
 #include "step/program.h"
 
 namespace torch_rnn::cuda {
@@ -19,11 +20,21 @@ struct Script {
     bool has_tokens = false;  // it is used outside the steps, so one row for each row of the batch would not do
     int bias_weight = -1;     // the bias of the product that writes it, which readers add
     int64_t bias_offset = 0;
+
+    // Only interpreted scripts have these.
+    bool is_by_lane = false;  // it holds a thread's own values, and has a row for each lane and row
+    bool is_idle = false;     // its values never leave their slots
+    int whole = -1;           // the buffer of which it is the columns from `column` on
+    int64_t column = 0;
   };
 
   struct Place {
     int buffer = -1;
     int part = 0;
+
+    explicit operator bool() const { return buffer >= 0; }
+    auto operator<=>(const Place&) const = default;
+    Place after(int parts) const { return *this ? Place{buffer, part + parts} : Place{}; }
   };
 
   // `narrow` is the side with one part, and `wide` the side with the matrix's.
@@ -42,7 +53,29 @@ struct Script {
     std::vector<int> buffers;
   };
 
-  using Tasks = std::vector<std::variant<Launch, Multiplication>>;
+  // A step that came as text has these three in place of launches. They are an `Access`, a `Page` and an
+  // `Interpretation` without addresses.
+  struct Use {
+    Place place;
+    Access::Mode mode;
+    uint8_t slot;
+  };
+
+  struct Page {
+    std::vector<Section> sections;
+    std::vector<Use> uses;
+    std::vector<Operation> operations;
+    std::vector<Strip> strips;
+    int slots = 0;
+    int64_t widest = 0;
+    bool joins_units = false;
+  };
+
+  struct Reading {
+    std::array<int, 2> pages;  // the second is of the next step, or -1
+  };
+
+  using Tasks = std::vector<std::variant<Launch, Reading, Multiplication>>;
 
   // A step *opens* up to its first product and *closes* after its last. The order of work is
   //   before, opening, middle, turning, middle, turning, ..., middle, closing, after
@@ -53,6 +86,10 @@ struct Script {
   std::vector<std::pair<int, int>> copies_of_states;
 
   std::vector<Buffer> buffers;
+  std::vector<Page> pages;
+
+  // Matrices that are some of the step's, one below the other. They are numbered on from its weights.
+  std::vector<std::vector<int>> stacks;
 };
 
 // Why there is no script for this step, or null.

@@ -1,7 +1,9 @@
 #include "cuda/stepwise.h"
 
+#include <ATen/ops/cat.h>
+
+#include "cuda/book.h"
 #include "cuda/pass.h"
-#include "cuda/script.h"
 
 namespace torch_rnn::cuda {
 namespace {
@@ -37,15 +39,19 @@ class ScriptRunner {
         carried_(pass, sums_outside_steps() ? lanes_ : 1, chores),
         tensors_(script_->buffers.size()) {
     for (const auto& [state, buffer] : script_->copies_of_states)
-      carried_.copy_first_state(state, tensors_[buffer] = tensor_for(script_->buffers[buffer]), chores);
+      carried_.copy_first_state(state, tensor_at(buffer), chores);
   }
 
   void run() {
     if (!pass_.has_tokens()) return;
-    for (size_t index = 0; index < tensors_.size(); ++index) {
-      if (!tensors_[index].defined()) tensors_[index] = tensor_for(script_->buffers[index]);
-      arrays_.push_back(array_of(script_->buffers[index], tensors_[index]));
+    for (int index = 0; index < std::ssize(tensors_); ++index)
+      arrays_.push_back(array_of(script_->buffers[index], tensor_at(index)));
+    for (const std::vector<int>& stack : script_->stacks) {
+      Tensors members;
+      for (const int weight : stack) members.push_back(pass_.weights[weight]);
+      stacks_.push_back(at::cat(members));
     }
+    book_.emplace(*script_, arrays_, pass_.input());
     run_on_all_tokens(script_->before);
     run_steps();
     run_on_all_tokens(script_->after);
@@ -56,7 +62,7 @@ class ScriptRunner {
 
  private:
   static constexpr int64_t kBlocksToFillAGpu = 1024;
-  using Bound = std::vector<std::variant<Round, TimedGemm>>;
+  using Bound = std::vector<std::variant<Round, Interpretation, TimedGemm>>;
 
   bool sums_outside_steps() const {
     return std::ranges::any_of(script_->buffers, [](const Script::Buffer& buffer) {
@@ -64,7 +70,12 @@ class ScriptRunner {
     });
   }
 
-  Tensor tensor_for(const Script::Buffer& buffer) const {
+  const Tensor& tensor_at(int buffer) {
+    if (!tensors_[buffer].defined()) tensors_[buffer] = tensor_for(script_->buffers[buffer]);
+    return tensors_[buffer];
+  }
+
+  Tensor tensor_for(const Script::Buffer& buffer) {
     switch (buffer.home) {
       case Home::kInput: {
         const Tensor& input = pass_.inputs[buffer.index];
@@ -78,6 +89,9 @@ class ScriptRunner {
       case Home::kRecord: return pass_.records;
       default: break;
     }
+    if (buffer.is_idle) return {};
+    if (buffer.is_by_lane) return pass_.sums({lanes_ * pass_.rows(), buffer.units});
+    if (buffer.whole >= 0) return tensor_at(buffer.whole).narrow(-1, buffer.column, buffer.parts * buffer.units);
     const std::array sizes{pass_.steps(), pass_.rows(), buffer.parts * buffer.units};
     const auto shape = at::IntArrayRef(sizes).slice(buffer.has_tokens ? 0 : 1);
     return buffer.is_factor ? pass_.stored(shape) : pass_.sums(shape);
@@ -100,29 +114,44 @@ class ScriptRunner {
       return array;
     }
     if (buffer.bias_weight >= 0) array.bias = address(pass_.weights[buffer.bias_weight], buffer.bias_offset);
-    array.rows = buffer.home == Home::kVectorSum ? Array::kByLane : Array::kByToken;
+    array.rows = buffer.home == Home::kVectorSum || buffer.is_by_lane ? Array::kByLane : Array::kByToken;
     array.time_stride = tensor.dim() > 2 ? tensor.stride(0) : 0;
     array.row_stride = tensor.dim() > 1 ? tensor.stride(-2) : 0;
     array.part_stride = buffer.units;
     return array;
   }
 
+  Tokens tokens() const {
+    return {storage_of(pass_.input()), pass_.rows(), address<uint8_t>(pass_.active),
+            address<int64_t>(pass_.record_index)};
+  }
+
   Round bind(const Script::Launch& launch) const {
     Round round = launch.round;
-    round.storage = storage_of(pass_.input());
-    round.rows = pass_.rows();
+    static_cast<Tokens&>(round) = tokens();
     round.lanes = 1;
-    round.active = address<uint8_t>(pass_.active);
-    round.record_index = address<int64_t>(pass_.record_index);
     for (size_t index = 0; index < launch.buffers.size(); ++index) round.arrays[index] = arrays_[launch.buffers[index]];
     return round;
   }
 
-  // From this column of a place on. Products meet contiguous tensors only.
+  // For one step, at time 0.
+  Interpretation bind(const Script::Reading& reading) const {
+    Interpretation job = book_->open_at(reading);
+    static_cast<Tokens&>(job) = tokens();
+    job.times = job.lanes = 1;
+    job.direction = direction();
+    job.steps = pass_.steps();
+    job.reset = address<uint8_t>(pass_.reset);
+    return job;
+  }
+
+  int64_t direction() const { return pass_.runs_backwards != pass_.backward ? -1 : 1; }
+
+  // From this column of a place on. Products meet only contiguous tensors and their columns.
   Matrix matrix_at(Script::Place place, int64_t column, int64_t batch_stride) const {
-    const Tensor& tensor = tensors_[place.buffer];
-    const int64_t offset = place.part * script_->buffers[place.buffer].units + column;
-    return {address(tensor, 0, offset), tensor.size(-1), false, batch_stride};
+    const Script::Buffer& buffer = script_->buffers[place.buffer];
+    const int64_t stride = tensors_[buffer.whole >= 0 ? buffer.whole : place.buffer].size(-1);
+    return {address(tensors_[place.buffer], 0, place.part * buffer.units + column), stride, false, batch_stride};
   }
 
   int64_t bytes_between_times(Script::Place place) const {
@@ -135,7 +164,8 @@ class ScriptRunner {
     const auto [weight, first_row, parts, units, depth, blocks] = task.matrix;
     if (task.matrix.size() == 0) return;
     const int64_t pieces = blocks > 1 ? parts : 1, lines = parts * units / pieces / blocks;
-    const Tensor& weights = (task.target == Target::kMatrixGradient ? pass_.weight_grads : pass_.weights)[weight];
+    const Tensors& own = task.target == Target::kMatrixGradient ? pass_.weight_grads : pass_.weights;
+    const Tensor& weights = weight < std::ssize(own) ? own[weight] : stacks_[weight - own.size()];
     const Script::Place from = task.target == Target::kWide ? task.narrow : task.wide;
     const Script::Place to = task.target == Target::kWide ? task.wide : task.narrow;
     for (int64_t piece = 0; piece < pieces; ++piece) {
@@ -162,7 +192,7 @@ class ScriptRunner {
     Bound bound;
     bound.reserve(tasks.size());
     for (const auto& task : tasks) {
-      std::visit(step::Overloaded{[&](const Script::Launch& launch) { bound.emplace_back(bind(launch)); },
+      std::visit(step::Overloaded{[&](const auto& launch) { bound.emplace_back(bind(launch)); },
                                   [&](const Script::Multiplication& each) { bind(each, tokens, bound); }},
                  task);
     }
@@ -175,6 +205,12 @@ class ScriptRunner {
         round->end = pass_.steps();
         round->lanes = lanes_;
         launchers()->round(*round);
+      } else if (auto* job = std::get_if<Interpretation>(&task)) {
+        job->times = pass_.steps();
+        job->direction = 1;
+        job->lanes = lanes_;
+        job->reset = nullptr;
+        launchers()->interpret(*job);
       } else {
         products_.run(std::get<TimedGemm>(task).gemm);
       }
@@ -189,6 +225,9 @@ class ScriptRunner {
         round->next_time = next_time;
         round->reset = next_time >= 0 ? address<uint8_t>(pass_.reset, std::max(time, next_time)) : nullptr;
         launchers()->round(*round);
+      } else if (auto* job = std::get_if<Interpretation>(&task)) {
+        job->time = time;
+        launchers()->interpret(*job);
       } else {
         auto [gemm, a_bytes, c_bytes] = std::get<TimedGemm>(task);
         gemm.a.data = static_cast<char*>(gemm.a.data) + time * a_bytes;
@@ -202,8 +241,13 @@ class ScriptRunner {
     const int64_t rows = pass_.rows(), steps = pass_.steps();
     Bound opening = bind(script_->opening, rows), middle = bind(script_->middle, rows);
     Bound turning = bind(script_->turning, rows), closing = bind(script_->closing, rows);
-    const int64_t direction = pass_.runs_backwards != pass_.backward ? -1 : 1;
+    const int64_t direction = this->direction();
     int64_t time = direction > 0 ? 0 : steps - 1;
+    // Without a product no row ever waits for another, and one launch takes all steps.
+    if (auto* job = std::get_if<Interpretation>(&closing.front()); job != nullptr && middle.empty()) {
+      job->times = steps;
+      return run_at(closing, time);
+    }
     run_at(opening, time);
     for (int64_t done = 1; done <= steps; ++done, time += direction) {
       run_at(middle, time);
@@ -219,6 +263,8 @@ class ScriptRunner {
   const Carried carried_;
   Tensors tensors_;  // of each buffer, as are the arrays
   std::vector<Array> arrays_;
+  Tensors stacks_;
+  std::optional<Book> book_;
 };
 
 void run_passes(std::span<const Pass> directions, const Products& products, bool allows_tf32) {

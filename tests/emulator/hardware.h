@@ -15,6 +15,7 @@
 #define TORCH_RNN_LONE_KERNEL(most_threads) void
 #define TORCH_RNN_IN_PLACE
 #define TORCH_RNN_DEVICE inline
+#define TORCH_RNN_CALLED
 #define TORCH_RNN_UNROLL(times)
 
 namespace torch_rnn::cuda {
@@ -32,7 +33,7 @@ struct Controls {
   int skipped_line = 0;
   int planted_fault = 0;  // for the build that plant_faults.py makes
   int64_t launches = 0, cooperative_launches = 0, mmas = 0, waits = 0;
-  int64_t small_launches = 0;  // those of chores and copies, which `launches` leaves out
+  int64_t small_launches = 0;  // those of chores, copies and uploads, which `launches` leaves out
   int64_t blas_setups = 0;
 };
 
@@ -60,7 +61,8 @@ Device describe_device(void (* /*kernel*/)(Argument)) {
 template <class Argument>
 void launch(void (*kernel)(Argument), const Grid& grid, const Argument& argument) {
   static_assert(sizeof(Argument) <= 4096, "a kernel's parameters are limited to 4 KiB");
-  constexpr bool kRunsCell = requires { argument.instructions; } || requires { argument.sides; };
+  constexpr bool kRunsCell =
+      requires { argument.instructions; } || requires { argument.pages; } || requires { argument.sides; };
   emulator::run(grid, [&] { kernel(argument); }, !kRunsCell);
 }
 
@@ -96,6 +98,17 @@ T load_shared(int index) {
 template <class T>
 void store_shared(int index, T value) {
   std::memcpy(emulator::access_shared(index * static_cast<int64_t>(sizeof(T)), sizeof(T), true), &value, sizeof(T));
+}
+
+template <class T>
+T load_fixed(const T* from) {
+  return *from;
+}
+
+// The emulator is compiled without contraction.
+template <class T>
+T unfused(T x) {
+  return x;
 }
 
 inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }

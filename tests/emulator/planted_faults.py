@@ -39,7 +39,7 @@ FAULTS = {
     ),
     "a reset leaves the states alone in a step": ("instructions.h", "row_.is_reset()", "false"),
     "a skipped step hands over what was there": ("instructions.h", "code == Code::kHandOver", "false"),
-    "a product's bias is lost": ("round_row.h", "array.bias != nullptr", "false"),
+    "a product's bias is lost": ("token.h", "array.bias != nullptr", "false"),
     "an opening has the time of the step before": ("instructions.h", "index == round.turn", "false"),
     "a reset at step 0 is lost": ("chores.h", "chore.cleared[row] != 0", "false"),
 }

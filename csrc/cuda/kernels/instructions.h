@@ -1,4 +1,4 @@
-// The stepwise backend's one kernel, and what each of its instructions does.
+// The stepwise backend's kernel for the built-in cells, and what each of its instructions does.
 #pragma once
 
 // clang-format off
@@ -6,6 +6,7 @@
 #include "cells/cells.h"
 // clang-format on
 
+#include "cuda/kernels/norm.h"
 #include "cuda/kernels/round_row.h"
 
 namespace torch_rnn::cuda {
@@ -34,8 +35,9 @@ struct UnitIo {
   int64_t unit;
 };
 
+// It is also the `Group` of norm.h, for a whole row.
 template <class T>
-class InstructionRunner : NormOperands {
+class InstructionRunner {
  public:
   TORCH_RNN_DEVICE InstructionRunner(const Round& round, const Instruction& instruction, const RoundRow<T>& row)
       : instruction_(instruction),
@@ -53,20 +55,36 @@ class InstructionRunner : NormOperands {
       case Code::kCarry: return copy();
       case Code::kForward: return pointwise<false>();
       case Code::kBackward: return pointwise<true>();
-      case Code::kNorm: return norm();
-      case Code::kNormBackward: return norm_backward();
+      case Code::kNorm: return LayerNorm<T, InstructionRunner>::forward(*this, static_cast<T>(constants_[0]));
+      case Code::kNormBackward: return LayerNorm<T, InstructionRunner>::backward(*this);
     }
   }
 
- private:
-  static constexpr int kTo = 0, kFrom = 1;
-
+  TORCH_RNN_DEVICE bool has(int operand) const { return operands_[operand].array != Operand::kNone; }
   TORCH_RNN_DEVICE T load(int operand, int part, int64_t unit) const {
     return row_.load(operands_[operand], part, unit);
   }
   TORCH_RNN_DEVICE void store(int operand, int part, int64_t unit, T value) const {
     row_.store(operands_[operand], part, unit, value);
   }
+
+  TORCH_RNN_DEVICE T load_own(int operand) const { return load(operand, 0, 0); }
+  TORCH_RNN_DEVICE void store_own(int operand, T value) const {
+    if (row_.first_unit() == 0) store(operand, 0, 0, value);
+  }
+
+  template <class Body>
+  TORCH_RNN_DEVICE void for_each(const Body& body) const {
+    row_.for_each(instruction_, body);
+  }
+
+  template <class Value>
+  TORCH_RNN_DEVICE T mean_of(const Value& value) const {
+    return row_.mean_of(instruction_, value);
+  }
+
+ private:
+  static constexpr int kTo = 0, kFrom = 1;
 
   TORCH_RNN_DEVICE void clear() const {
     row_.for_each(instruction_, [this](int part, int64_t unit) { store(kTo, part, unit, 0); });
@@ -95,40 +113,6 @@ class InstructionRunner : NormOperands {
     row_.for_each(instruction_, [this](int /*part*/, int64_t unit) {
       UnitIo<T, kIsBackward> io{row_, operands_, constants_, unit};
       step::visit_kernel(instruction_.kernel, KernelRunner<kIsBackward>{io}, step::CompiledKernels{});
-    });
-  }
-
-  TORCH_RNN_DEVICE T gain(int part, int64_t unit) const {
-    return operands_[kGain].array != Operand::kNone ? load(kGain, part, unit) : 1;
-  }
-
-  TORCH_RNN_DEVICE void norm() const {
-    const T mean = row_.mean_of(instruction_, [this](int part, int64_t unit) { return load(kOperand, part, unit); });
-    const T variance = row_.mean_of(instruction_, [&](int part, int64_t unit) {
-      const T centred = load(kOperand, part, unit) - mean;
-      return centred * centred;
-    });
-    const T scale = 1 / std::sqrt(variance + static_cast<T>(constants_[0]));
-    if (row_.first_unit() == 0) store(kScale, 0, 0, scale);
-    row_.for_each(instruction_, [&](int part, int64_t unit) {
-      const T normal = (load(kOperand, part, unit) - mean) * scale;
-      const T result = normal * gain(part, unit) + load(kShift, part, unit);
-      store(kNormal, part, unit, normal);
-      store(kResult, part, unit, result);
-    });
-  }
-
-  // Every thread reads the scale, which the forward pass has saved.
-  TORCH_RNN_DEVICE void norm_backward() const {
-    const auto gained = [this](int part, int64_t unit) { return load(kOperand, part, unit) * gain(part, unit); };
-    const T scale = load(kScale, 0, 0), mean = row_.mean_of(instruction_, gained);
-    const T slope = row_.mean_of(
-        instruction_, [&](int part, int64_t unit) { return gained(part, unit) * load(kNormal, part, unit); });
-    row_.for_each(instruction_, [&](int part, int64_t unit) {
-      const T gradient = load(kOperand, part, unit), normal = load(kNormal, part, unit);
-      store(kResult, part, unit, (gradient * gain(part, unit) - mean - normal * slope) * scale);
-      store(kGainSum, part, unit, gradient * normal);
-      store(kShiftSum, part, unit, gradient);
     });
   }
 

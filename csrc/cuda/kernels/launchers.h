@@ -56,8 +56,9 @@ struct ChoreList {
   Chore chores[kMost];
 };
 
-struct Round;     // round.h
-struct Sequence;  // sequence.h
+struct Interpretation;  // page.h
+struct Round;           // round.h
+struct Sequence;        // sequence.h
 
 // A copy into a contiguous tensor. Axes have more than one element, the innermost comes first, and there is at least
 // one.
@@ -74,6 +75,12 @@ struct Launchers {
   std::unique_ptr<Blas> (*open_blas)(void* workspace, int64_t bytes);  // which must outlive it
   void (*chores)(const ChoreList&);
   void (*round)(const Round&);
+  void (*interpret)(const Interpretation&);
+
+  // From the host, in the parameters of launches, so that a CUDA graph records the bytes themselves. `from` has been
+  // read on return. `to` and `bytes` are multiples of 16.
+  void (*upload)(const void* from, void* to, int64_t bytes);
+
   void (*sequence)(const Sequence&);
   void (*copy)(const StridedCopy&);
   Device (*device)();
@@ -84,6 +91,8 @@ struct Launchers {
 // The library's one symbol is a `const Launchers*()` function of this name.
 constexpr const char* kLaunchersSymbol = "torch_rnn_launchers";
 
+void launch_interpreter(const Interpretation& job);
+void launch_upload(const void* from, void* to, int64_t bytes);
 void launch_sequence(const Sequence& sequence);
 Device current_device();
 

@@ -1,5 +1,6 @@
-// What one launch of the stepwise backend does: a *round* of instructions, which is all that lies between two products.
-// It travels in the kernel's parameters, so nothing is uploaded, and a CUDA graph records it with the launch.
+// What one launch does for a built-in cell on the stepwise backend: a *round* of instructions, which is all that lies
+// between two products. It travels in the kernel's parameters, so nothing is uploaded, and a CUDA graph records it with
+// the launch.
 #pragma once
 
 #include "cuda/kernels/launchers.h"
@@ -60,23 +61,27 @@ struct Instruction {
   uint32_t units;
 };
 
+struct Tokens {
+  Storage storage;
+  int64_t rows;
+  const uint8_t* active;        // [T, rows]; null for all
+  const int64_t* record_index;  // [T, rows]; null if each token has the record of its own number
+};
+
 // No size is zero, but an instruction's units.
-struct Round {
+struct Round : Tokens {
   static constexpr int kMostInstructions = 40, kMostOperands = 208, kMostArrays = 60, kMostConstants = 32;
 
-  Storage storage;
   bool joins_units;
   int count;
   int turn;  // the instructions from this one on are at `next_time`
-  int64_t rows, widest;
+  int64_t widest;
 
   // Lane l of a row takes the times time + l, time + l + lanes and so on, below `end`. A step has one lane and one
   // time.
   int64_t time, end, lanes, next_time;
 
-  const uint8_t* active;        // [T, rows]; null for all
-  const uint8_t* reset;         // [rows], for `kCarry`; null for none
-  const int64_t* record_index;  // [T, rows]; null if each token has the record of its own number
+  const uint8_t* reset;  // [rows], for `kCarry`; null for none
 
   Instruction instructions[kMostInstructions];
   Operand operands[kMostOperands];

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cassert>
 #include <cstdint>
+#include <cstring>
 #include <map>
 
 #include "cuda/kernels/hardware_types.h"
@@ -18,6 +19,7 @@
 // A kernel's parameter that is indexed where it lies, and never copied to the stack.
 #define TORCH_RNN_IN_PLACE __grid_constant__
 #define TORCH_RNN_DEVICE __device__ __forceinline__
+#define TORCH_RNN_CALLED __device__ __noinline__
 #define TORCH_RNN_PRAGMA(text) _Pragma(#text)
 #define TORCH_RNN_UNROLL(times) TORCH_RNN_PRAGMA(unroll(times))
 
@@ -129,6 +131,30 @@ TORCH_RNN_DEVICE void store_shared(int index, T value) {
 
 TORCH_RNN_DEVICE uint32_t shared_address(int byte) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(&shared_element<unsigned char>(byte)));
+}
+
+// From global memory that no thread writes during this launch, so the compiler may move the load past any store.
+template <class T>
+TORCH_RNN_DEVICE T load_fixed(const T* from) {
+  static_assert(alignof(T) == sizeof(uint4));
+  constexpr int kCount = sizeof(T) / sizeof(uint4);
+  uint4 words[kCount];
+  TORCH_RNN_UNROLL(kCount)
+  for (int index = 0; index < kCount; ++index) words[index] = __ldg(reinterpret_cast<const uint4*>(from) + index);
+  T value;
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+// Returns x. An addition with an explicit rounding is never contracted, nor is anything across it.
+TORCH_RNN_DEVICE float unfused(float x) {
+  asm("add.rn.f32 %0, %0, 0f80000000;" : "+f"(x));
+  return x;
+}
+
+TORCH_RNN_DEVICE double unfused(double x) {
+  asm("add.rn.f64 %0, %0, 0d8000000000000000;" : "+d"(x));
+  return x;
 }
 
 // Relaxed accesses to global memory that other blocks use meanwhile. Each word is atomic; four together are not.
