@@ -10,6 +10,11 @@ from torch_rnn._torch import find, require
 
 _FEATURE = "Scan"
 _MODE = find("torch.utils._python_dispatch", "TorchDispatchMode")
+_FAKES = (
+    find("torch._subclasses.fake_tensor", "FakeTensor"),
+    find("torch._subclasses.functional_tensor", "FunctionalTensor"),
+)
+_FAKE_MODE = getattr(find("torch._C", "_TorchDispatchModeKey"), "FAKE", None)
 _TREES = find("torch.utils", "_pytree")
 
 
@@ -89,6 +94,21 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it stands for another in torch.compile or torch.export."""
+    return type(tensor) in _FAKES
+
+
+def is_faking() -> bool:
+    """Whether new tensors are fake."""
+    return _FAKE_MODE is not None and torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+def real_tensors() -> Any:
+    """A context in which no trace sees an operator."""
+    return require(torch.utils._python_dispatch, "_disable_current_modes", _FEATURE)()
+
+
 def is_batched(tensor: Tensor) -> bool:
     """As a gradient is under `is_grads_batched`."""
     return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))
@@ -96,6 +116,11 @@ def is_batched(tensor: Tensor) -> bool:
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def refresh_weight_list(layer: torch.nn.RNNBase) -> None:
+    """As its next call would, if a weight has been replaced."""
+    getattr(layer, "_update_flat_weights", lambda: None)()
 
 
 def global_hooks() -> list[dict[Any, Any]]:
