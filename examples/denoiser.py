@@ -63,7 +63,8 @@ def main() -> None:
     plan = torch_rnn.Plan(model, example=(noisy, None))
     stream = plan.stream()
     cleaned = torch.stack([stream(sample) for sample in noisy])
-    print(f"mean squared error: {(noisy - clean).square().mean():.3f} before, {(cleaned - clean).square().mean():.3f} after")
+    before, after = (nn.functional.mse_loss(each, clean) for each in (noisy, cleaned))
+    print(f"mean squared error: {before:.3f} before, {after:.3f} after")
 
     h, out = cell.initial_state(noisy[0]), torch.empty(1, 1)
     with torch.inference_mode():

@@ -323,6 +323,17 @@ def test_a_wrong_binding_is_named_and_leaves_the_state():
         assert_same(stream.state, before)
 
 
+def test_an_input_that_fails_after_the_steps_leaves_the_state():
+    def cell(x, h):
+        return (h + x[0]).gather(1, x[1]), h + x[0]
+
+    x = torch.ones(1, 1, 3), torch.tensor([[[3]]])
+    stream = Plan(Scan(cell), example=(x, x[0][0])).stream()
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        stream(x)
+    assert stream((x[0], x[1] - 1)).item() == 1
+
+
 def test_what_has_no_plan_is_refused_with_the_reason():
     x, h, scan = torch.zeros(2, 1, 3), torch.zeros(1, 3), Scan(nn.GRUCell(3, 3))
     for error, message, make in [

@@ -188,7 +188,7 @@ def test_entries_that_do_not_fit_are_named(path):
         (layer, {"option.num_layers": text("2")}, "'option.num_layers' must be of type int"),
         (layer, {"batch_size": integer(2**40)}, "batch_size must lie in"),
         (layer, {"kind": None}, "'kind' must be present"),
-        (layer, {"dtype": text("int64")}, "'weight.0' must be of the plan's dtype"),
+        (layer, {"dtype": text("float16"), "stored_dtype": text("float16")}, "'weight.0' must be of the plan's dtype"),
         (layer, {"python": scan["python"]}, "'python' must be"),
         (scan, {"python": layer["python"]}, "'python' must be"),
         (scan, {"python": text("[" * 5000)}, "'python' cannot be read"),

@@ -149,7 +149,8 @@ class Plan:
     def _to_bytes(self) -> Tensor:
         if self._obstacle is not None:
             raise TypeError(
-                f"Plan: this plan cannot be stored, because {self._obstacle}. Store the scan, or move that out of the cell"
+                f"Plan: this plan cannot be stored, because {self._obstacle}. "
+                "Store the scan, or move that out of the cell"
             )
         return self._native.to_bytes(self._notes.text())
 

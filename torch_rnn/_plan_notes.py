@@ -70,5 +70,5 @@ def _decoded(value: Any) -> Any:
         case ["tuple", items]:
             return tuple(map(_decoded, items))
         case ["named", items, name, fields]:
-            return collections.namedtuple(name, fields, rename=True)(*map(_decoded, items))  # noqa: PYI024
+            return collections.namedtuple(name, fields, rename=True)(*map(_decoded, items))
     raise ValueError("it nests tensors in an unknown way")

@@ -2,8 +2,8 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -21,12 +21,16 @@ from torch_rnn._stack import Stack
 from torch_rnn.scan import Scan
 
 _NONE = -1  # in a piece of a feed
-_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool, torch.uint8)
-_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_DTYPES = (*_FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _is_input(node: Node) -> TypeGuard[Source]:
+    return isinstance(node, Source) and node.level == Level.INPUT and node.draw is None
 
 
 class _Kept(Weights):
@@ -101,7 +105,7 @@ class _Wiring:
     def __init__(self, program: Program, evaluation: Evaluation, device: torch.device) -> None:
         """Raises a `Refusal` that names the first thing that only torch can do."""
         self._program, self._evaluation, self._device = program, evaluation, device
-        self._tables: dict[Node | None, int] = {}
+        self._tables: dict[Hashable, int] = {}
         self.entries: dict[str, Any] = {"sources": program.output_places}
         for columns, place in zip(program.graph.outputs, program.output_places, strict=True):
             if place is None:
@@ -113,10 +117,10 @@ class _Wiring:
             for number, piece in enumerate(self._pieces(columns)):
                 self.entries[f"feed.{index}.{number}"] = piece
 
-    def _table(self, node: Node | None, make: Callable[[], Tensor]) -> int:
-        if node not in self._tables:
+    def _table(self, key: Hashable, make: Callable[[], Tensor]) -> int:
+        if key not in self._tables:
             self.entries[f"table.{len(self._tables)}"] = make().to(self._program.dtype)
-        return self._tables.setdefault(node, len(self._tables))
+        return self._tables.setdefault(key, len(self._tables))
 
     def _pieces(self, columns: Columns) -> list[list[int]]:
         if not columns:  # the step has no input but one that counts the steps
@@ -129,24 +133,19 @@ class _Wiring:
             return [[_NONE, self._table(node, lambda: weights[node].reshape(1, -1)), _NONE, *units]]
         if node.level == Level.CONTEXT:
             return [[_NONE, self._table(node, lambda: self._evaluation.node(node)), _NONE, *units]]
-        if self._is_input(node):
-            return [[node.index, _NONE, _NONE, *units]]  # type: ignore[attr-defined]
-        graph = self._program.graph
-        is_lookup = isinstance(node, Opaque) and node.name == "embedding" and len(graph.nodes_in(*node.operands)) == 1
-        if not (is_lookup and self._is_input(keys := graph.node_of(node.operands[0][0]))):
+        if _is_input(node):
+            return [[node.index, _NONE, _NONE, *units]]
+        used = self._program.graph.nodes_in(*node.operands)
+        if not (
+            isinstance(node, Opaque) and node.name == "embedding" and len(used) == 1 and _is_input(keys := used[0])
+        ):
             raise Refusal(f"torch computes {node.name} before the steps", node.where)
-        assert isinstance(node, Opaque)
-        assert isinstance(keys, Source)
         matrix = node.arguments["weight"]
-        table, width = self._table(matrix, lambda: weights[matrix]), matrix.shape[1]
+        table, width = self._table((matrix, "by rows"), lambda: weights[matrix]), matrix.shape[1]
         return [
             [keys.index, table, node.operands[0][place] - keys.first, *(unit % width for unit in run)]
             for place, run in itertools.groupby(units, lambda unit: unit // width)
         ]
-
-    @staticmethod
-    def _is_input(node: Node) -> bool:
-        return isinstance(node, Source) and node.draw is None
 
 
 def _leaves(name: str, example: Any, rows: Sequence[tuple[Sequence[int], torch.dtype]]) -> dict[str, Any]:
@@ -154,7 +153,7 @@ def _leaves(name: str, example: Any, rows: Sequence[tuple[Sequence[int], torch.d
     if len(paths) != len(rows):
         raise TypeError(f"Plan: the {name} may nest its tensors in tuples, named tuples, lists and dicts only")
     for index, (path, (shape, dtype)) in enumerate(zip(paths, rows, strict=True)):
-        if dtype not in _DTYPES + _INTEGERS:
+        if dtype not in _DTYPES:
             raise TypeError(f"Plan: {name}{path} has dtype {dtype}, which a plan does not take")
         fields = {"path": path, "shape": list(shape), "dtype": _name_of(dtype)}
         entries |= {f"{name}.{index}.{field}": value for field, value in fields.items()}
@@ -231,7 +230,7 @@ class FrozenScan:
             self.share, self.obstacle = TorchShare(program, weights, contexts, likes), str(refusal)
 
     def native(self, batch_size: int, max_steps: int, dtype: torch.dtype | None) -> _C.Plan:
-        if dtype is not None and dtype not in _DTYPES[:4]:
+        if dtype is not None and dtype not in _FLOATS:
             raise ValueError(f"Plan: dtype must be the cell's, or float16 or bfloat16 for a float32 cell, got {dtype}")
         dtypes = {"dtype": _name_of(self.dtype), "stored_dtype": _name_of(dtype or self.dtype)}
         entries = self.entries | dtypes | {"batch_size": batch_size, "max_steps": max_steps}

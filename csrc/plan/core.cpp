@@ -173,7 +173,14 @@ void Plan::Core::run_through_tensors(const PlanJob& job, PlanWorkspace& workspac
     outputs = wiring_->outputs_from(run_steps(job, wiring_->step_inputs_from(inputs, active, layout), workspace));
   } else {
     const auto [step_inputs, finish] = share_(std::move(inputs), if_defined(active));
-    outputs = finish(run_steps(job, step_inputs, workspace));
+    // The states stay as they are until torch is done, since a wrong input may fail only after the steps.
+    Tensors states;
+    for (const Tensor& state : job.final) states.push_back(state.clone());
+    PlanJob trial = job;
+    trial.final = states;
+    if (job.initial.data() == job.final.data()) trial.initial = states;
+    outputs = finish(run_steps(trial, step_inputs, workspace));
+    for (size_t index = 0; index < states.size(); ++index) job.final[index].copy_(states[index]);
   }
   TORCH_INTERNAL_ASSERT(outputs.size() == job.outputs.size());
   for (size_t index = 0; index < outputs.size(); ++index) {
@@ -194,6 +201,7 @@ Tensors Plan::Core::run_steps(const PlanJob& job, const Tensors& inputs, PlanWor
     TORCH_INTERNAL_ASSERT(inputs.size() == step.inputs.size());
     for (const Tensor& input : inputs) {
       const std::array sizes{steps, rows, step.units_of(step.inputs[from.size()])};
+      check_real(checker(job.title), "input", input);
       TORCH_INTERNAL_ASSERT(input.is_cpu() && input.scalar_type() == dtype() && input.sizes().equals(sizes));
       from.push_back(input_sequence(input, layout, copies));
     }

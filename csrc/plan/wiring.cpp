@@ -32,6 +32,7 @@ Wiring::Wiring(EntryReader& reader, const step::Step& step, const Signature& sig
     EntryReader::require(table.dim() == 2 && table.numel() > 0 && table.scalar_type() == dtype_,
                          c10::str("table.", index), "a matrix of the plan's dtype");
     table = table.detach().to(device_, dtype_, false, true, at::MemoryFormat::Contiguous);
+    check_real({"Plan", like, "the plan"}, "a tensor of the cell", table);
   }
   for (const step::Slice input : step.inputs) {
     const std::string name = c10::str("feed.", inputs_.size());

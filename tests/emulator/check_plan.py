@@ -10,7 +10,8 @@ from emulated import controlled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from launch_count import small_launches
-from support import ALL_KINDS, assert_close, make
+from scan_loop import tensors_in
+from support import ALL_KINDS, assert_close, assert_identical, make
 
 import torch_rnn
 
@@ -63,7 +64,8 @@ def test_a_plan_of_a_scan_runs_on_our_kernels(name):
     scan = torch_rnn.Scan(getattr(scan_cells, name)().double())
     plan, x, state = test_plan_scan.check_cell(scan, "stepwise")
     if name not in test_plan_scan.WITH_TORCHS_SHARE:
-        test_plan_scan.assert_same(test_plan_scan.stored_and_loaded(plan).run(x, state), plan.run(x, state))
+        loaded = test_plan_scan.stored_and_loaded(plan)
+        assert_identical(tensors_in(loaded.run(x, state)), tensors_in(plan.run(x, state)))
     with controlled() as counts:
         plan.stream()(x)
         assert (counts.launches > 0, counts.waits, plan.temporary_bytes) == (True, 0, 0)
