@@ -13,6 +13,7 @@ from scan_cells import AdaptiveLif, Augru, EaLstm, GruD, Janet, Lem, Multiplicat
 from scan_loop import as_leaves, loop, rows_of, tensors_in
 from support import Recorder, assert_close, assert_identical, partitioned
 from test_scan_cells import NAMES, layer_of
+from test_scan_random import SEEDS, RandomCell
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_map, tree_structure
@@ -94,6 +95,12 @@ def test_a_plan_and_its_stream_give_what_the_loop_gives(name):
     stream.state = state
     parts = [stream(rows_of(x, slice(*ends))) for ends in itertools.pairwise([0, 1, 1, STEPS])]
     assert_same((tree_map(lambda *each: torch.cat(each), *parts), stream.state), whole)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::8])
+@torch.no_grad()
+def test_random_cells(seed):
+    check_cell(Scan(RandomCell(seed).double()), "cpu", 1e-9)
 
 
 @pytest.mark.parametrize("kind", [GruD, Augru, Janet])
