@@ -32,7 +32,7 @@ def _tensors(state: State) -> Sequence[Tensor]:
 
 
 class Cell(nn.Module):
-    """One layer in one direction: `y, state = cell(cell.before_steps(x), state)`."""
+    """One layer in one direction: `y, state = cell(x, state)`, where x has passed through `before_steps`."""
 
     weight_ih: Tensor
 
@@ -60,8 +60,8 @@ class Cell(nn.Module):
                 values = distribute_tensor(values, parameter.device_mesh, parameter.placements)
             parameter.copy_(values)
 
-    def before_steps(self, x: Tensor, active: Callable[[], Tensor | None] = lambda: None) -> Tensor:
-        """What needs all tokens at once. `x` is [..., inputs], and `active()` says which of its tokens count."""
+    def before_steps(self, x: Tensor, active: Callable[[], Tensor | None]) -> Tensor:
+        """What needs all tokens at once, in training only. `x` is [..., inputs]; `active()` says which tokens count."""
         del active
         return x
 
@@ -83,9 +83,8 @@ class _AllLayers(nn.Module):
 
     def forward(self, x: Tensor, states: Sequence[State]) -> tuple[Tensor, tuple[State, ...]]:
         nexts = []
-        cell: Any
         for cell, state in zip(self.cells, states, strict=True):
-            x, state = cell(cell.before_steps(x), state)
+            x, state = cell(x, state)
             nexts.append(state)
         return x, tuple(nexts)
 

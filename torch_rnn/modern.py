@@ -245,25 +245,27 @@ class _LiGRUCell(Cell):
             "weight_hh": torch.cat(squares).to(torch.get_default_dtype()),
         }
 
-    def before_steps(self, x: Tensor, active: Callable[[], Tensor | None] = lambda: None) -> Tensor:
-        """BN(W x). Skipped tokens reach neither the statistics nor a gradient."""
+    def before_steps(self, x: Tensor, active: Callable[[], Tensor | None]) -> Tensor:
+        """In training BN(W x), since it needs all tokens. Skipped ones reach neither the statistics nor a gradient."""
+        if not self.norm.training:
+            return x
         tokens, flags = x.flatten(0, -2), active()
         if flags is None:
-            u = self.norm(linear(tokens, self.weight_ih))
-        elif self.norm.training:
-            places = flags.flatten().to(x.device).nonzero()[:, 0]
-            if torch.compiler.is_compiling():  # batch norm asks, and a graph cannot branch on it
-                assert places.shape[0] > 1, "LiGRU: batch norm needs two tokens or more"
-            u = self.norm(linear(tokens.index_select(0, places), self.weight_ih))
-            u = u.new_zeros(tokens.shape[0], u.shape[1]).index_copy_(0, places, u)
-        else:  # the same, in shapes that do not depend on values
-            u = self.norm(linear(torch.where(flags.reshape(-1, 1), tokens, 0), self.weight_ih))
-        return u.unflatten(0, x.shape[:-1])  # type: ignore[no-any-return]
+            return self._normalised(tokens).unflatten(0, x.shape[:-1])
+        places = flags.flatten().nonzero()[:, 0]
+        if torch.compiler.is_compiling():  # batch norm asks, and a graph cannot branch on it
+            assert places.shape[0] > 1, "LiGRU: batch norm needs two tokens or more"
+        u = self._normalised(tokens.index_select(0, places))
+        return u.new_zeros(tokens.shape[0], u.shape[1]).index_copy_(0, places, u).unflatten(0, x.shape[:-1])
 
     def like_before_steps(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight_ih)
+        return linear(x, self.weight_ih) if self.norm.training else x
 
-    def forward(self, u: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    def _normalised(self, x: Tensor) -> Tensor:
+        return self.norm(linear(x, self.weight_ih))  # type: ignore[no-any-return]
+
+    def forward(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        u = x if self.norm.training else self._normalised(x)
         z, a = (u + linear(h, self.weight_hh)).chunk(2, 1)
         candidate = a.relu()
         h = candidate + z.sigmoid() * (h - candidate)
