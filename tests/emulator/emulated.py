@@ -8,7 +8,7 @@ from support import ROOT
 
 FLAVOUR = "sanitized" if "asan" in os.environ.get("LD_PRELOAD", "") else "plain"
 LIBRARY = str(ROOT / "build/emulator" / FLAVOUR / "libtorch_rnn_cuda.so")
-COUNTERS = ("launches", "cooperative_launches", "mmas", "waits", "small_launches", "blas_setups")
+COUNTERS = ("launches", "cooperative_launches", "mmas", "waits", "small_launches", "blas_setups", "products")
 
 
 class Device(ctypes.Structure):

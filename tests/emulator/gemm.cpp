@@ -63,6 +63,7 @@ struct EmulatedBlas final : Blas {
         (product.storage == Storage::kBFloat16 && !emulator::controls().device.has_bfloat16)) {
       throw std::runtime_error("gemm: these dtypes are not supported");
     }
+    ++emulator::controls().products;
     for (int64_t index = 0; index < product.batch; ++index) {
       Gemm one = product;
       one.a = member_of(product.a, product.storage, index);

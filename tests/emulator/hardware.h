@@ -34,7 +34,7 @@ struct Controls {
   int planted_fault = 0;  // for the build that plant_faults.py makes
   int64_t launches = 0, cooperative_launches = 0, mmas = 0, waits = 0;
   int64_t small_launches = 0;  // those of chores, copies and uploads, which `launches` leaves out
-  int64_t blas_setups = 0;
+  int64_t blas_setups = 0, products = 0;
 };
 
 Controls& controls();
@@ -86,6 +86,11 @@ void abort_for_silent_block();
 template <class T>
 T shuffle_xor(T value, int lane_mask) {
   return emulator::offers_of_warp(value)[(thread_index() ^ lane_mask) % kWarp];
+}
+
+template <class T>
+T shuffle_from(T value, int lane) {
+  return emulator::offers_of_warp(value)[lane % kWarp];
 }
 
 template <class T>

@@ -33,7 +33,7 @@ TORCH_RNN_DEVICE void run_page(const Page& page, const Token<T>& token, bool is_
     const Section section = load_fixed(page.sections + index);
     if (joins_units) sync_block();
     if (section.kind == Section::kRoutine) {
-      RoutineRunner<T>(page, section, token, is_reset).run();
+      run_routine(page, section, token, is_reset);
     } else if (token.is_active()) {
       run_in_teams(page, section, token);
     }

@@ -1,188 +1,190 @@
 // Interprets a routine: the pointwise work and the copies of a round, on one unit at a time.
+//
+// A step has few threads, so its time is the latency of one. The lanes of a warp therefore work out one address each
+// and then pass them round, and several loads are under way at once.
 #pragma once
 
-// clang-format off
-#include "cuda/kernels/scalar.h"
+#include <type_traits>
+
+#include "cuda/kernels/operate.h"
 #include "cuda/kernels/page.h"
-// clang-format on
-
-#include <utility>
-
 #include "cuda/kernels/token.h"
 
 namespace torch_rnn::cuda {
 
-// The `Math` of step/operations.h. Unlike those of scalar.h, these functions hold on their whole domains.
-template <class T>
-struct Functions {
-  TORCH_RNN_DEVICE static T abs(T x) { return std::fabs(x); }
-  TORCH_RNN_DEVICE static T sqrt(T x) { return std::sqrt(x); }
-  TORCH_RNN_DEVICE static T exp(T x) { return std::exp(x); }
-  TORCH_RNN_DEVICE static T expm1(T x) { return std::expm1(x); }
-  TORCH_RNN_DEVICE static T log(T x) { return std::log(x); }
-  TORCH_RNN_DEVICE static T log1p(T x) { return std::log1p(x); }
-  TORCH_RNN_DEVICE static T sin(T x) { return std::sin(x); }
-  TORCH_RNN_DEVICE static T cos(T x) { return std::cos(x); }
-  TORCH_RNN_DEVICE static T tanh(T x) { return std::tanh(x); }
-  TORCH_RNN_DEVICE static T sigmoid(T x) { return 1 / (1 + std::exp(-x)); }
-  TORCH_RNN_DEVICE static T erf(T x) { return std::erf(x); }
-  TORCH_RNN_DEVICE static T floor(T x) { return std::floor(x); }
-  TORCH_RNN_DEVICE static T round(T x) { return std::rint(x); }
-  TORCH_RNN_DEVICE static T copysign(T x, T sign) { return std::copysign(x, sign); }
-  TORCH_RNN_DEVICE static T pow(T x, T y) { return std::pow(x, y); }
-  TORCH_RNN_DEVICE static T to_float32(T x) { return static_cast<float>(x); }
-  TORCH_RNN_DEVICE static T to_float16(T x) { return from_float16(cuda::to_float16(static_cast<float>(x))); }
-  TORCH_RNN_DEVICE static T to_bfloat16(T x) { return from_bfloat16(cuda::to_bfloat16(static_cast<float>(x))); }
-  TORCH_RNN_DEVICE static T rounded(T x) { return unfused(x); }
+// An access for one token.
+struct Located {
+  enum Type : uint8_t { kNothing, kWide, kNarrow, kFlag };
+
+  char* data;
+  const void* bias;
+  uint32_t unit_bytes;
+  Type type;
+  uint8_t slot;
+  bool clears;  // a store writes zero
+
+  template <class Element>
+  TORCH_RNN_DEVICE Element* at(uint32_t unit) const {
+    return reinterpret_cast<Element*>(data + size_t{unit * unit_bytes});
+  }
 };
 
-// Their code is long, and would scatter the common operations over the instruction cache.
-TORCH_RNN_INLINE constexpr bool is_long(step::Op op) {
-  return step::is_rare(op) || (op >= step::Op::kExpm1 && op <= step::Op::kCos) || op == step::Op::kErf ||
-         op == step::Op::kPow;
-}
-
-// Does nothing, and returns false, unless `op` is `kOp` and of that length.
-template <bool kIsLong, step::Op kOp, class T>
-TORCH_RNN_DEVICE bool try_operation(step::Op op, T a, T b, T c, T& result) {
-  if constexpr (is_long(kOp) == kIsLong) {
-    if (op != kOp) return false;
-    if constexpr (step::is_rare(kOp)) {
-      result = static_cast<T>(step::apply_rare<kOp>(a, b));
-    } else {
-      result = step::apply<kOp, Functions<T>>(a, b, c);
-    }
-  }
-  return is_long(kOp) == kIsLong;
-}
-
-// The compiler makes a switch of it.
-template <bool kIsLong, class T, int... kNumber>
-TORCH_RNN_DEVICE bool try_operations(step::Op op, T a, T b, T c, T& result, std::integer_sequence<int, kNumber...>) {
-  return (try_operation<kIsLong, static_cast<step::Op>(kNumber)>(op, a, b, c, result) || ...);
-}
-
-using OpNumbers = std::make_integer_sequence<int, step::kOps>;
-
-template <class T>
-TORCH_RNN_CALLED T apply_long(step::Op op, T a, T b) {
-  T result = 0;
-  try_operations<true>(op, a, b, b, result, OpNumbers{});
-  return result;
-}
-
-// A load that has been started. A thread stalls at the first use of a register, so each type has one of its own, and
-// nothing here looks at a value.
-template <class T>
+// A load that has been started. A thread stalls when it first uses a register, or merges it after a branch. So there is
+// an unconditional load for each type, from `anywhere` for all but one, and nothing looks at them before `value`.
+template <class T, bool kIsNarrow>
 class Fetch {
  public:
   Fetch() = default;
 
-  TORCH_RNN_DEVICE Fetch(const Token<T>& token, const Array& array, int64_t unit)
-      : is_flag_(array.type == Array::kBool),
-        is_narrow_(is_narrow<T>(token.storage_of(array))),
-        has_bias_(array.bias != nullptr) {
-    const int64_t index = token.start_of(array) + token.column_in(array, 0, unit);
-    const bool exists = array.data != nullptr, is_bias_narrow = is_narrow<T>(token.storage());
-    if (exists && !is_flag_ && !is_narrow_) wide_ = static_cast<const T*>(array.data)[index];
-    if (exists && is_narrow_) narrow_ = static_cast<const uint16_t*>(array.data)[index];
-    if (exists && is_flag_) flag_ = static_cast<const uint8_t*>(array.data)[index];
-    if (has_bias_ && !is_bias_narrow) wide_bias_ = static_cast<const T*>(array.bias)[unit];
-    if (has_bias_ && is_bias_narrow) narrow_bias_ = static_cast<const uint16_t*>(array.bias)[unit];
+  TORCH_RNN_DEVICE Fetch(const Located& from, int unit, bool exists, const void* anywhere)
+      : type_(exists ? from.type : Located::kNothing), has_bias_(exists && from.bias != nullptr) {
+    wide_ = read<T>(type_ == Located::kWide ? from.at<char>(unit) : anywhere);
+    flag_ = read<uint8_t>(type_ == Located::kFlag ? from.at<char>(unit) : anywhere);
+    if (kIsNarrow) narrow_ = read<uint16_t>(type_ == Located::kNarrow ? from.at<char>(unit) : anywhere);
+    bias_ = read<Stored>(has_bias_ ? static_cast<const Stored*>(from.bias) + unit : anywhere);
   }
 
   TORCH_RNN_DEVICE T value(Storage storage) const {
-    const T value = is_flag_ ? static_cast<T>(flag_ != 0) : is_narrow_ ? widened(storage, narrow_) : wide_;
-    return has_bias_ ? value + (is_narrow<T>(storage) ? widened(storage, narrow_bias_) : wide_bias_) : value;
+    T value = where<T>(type_ == Located::kWide, wide_, type_ == Located::kFlag && flag_ != 0 ? 1 : 0);
+    if constexpr (kIsNarrow) {
+      value = where<T>(type_ == Located::kNarrow, widened(storage, narrow_), value);
+      return where<T>(has_bias_, value + widened(storage, bias_), value);
+    } else {
+      return where(has_bias_, value + bias_, value);
+    }
   }
 
  private:
-  bool is_flag_ = false, is_narrow_ = false, has_bias_ = false;
-  T wide_ = 0, wide_bias_ = 0;
-  uint32_t narrow_ = 0, narrow_bias_ = 0, flag_ = 0;
+  using Stored = std::conditional_t<kIsNarrow, uint16_t, T>;
+
+  template <class Element>
+  TORCH_RNN_DEVICE static Element read(const void* from) {
+    return *static_cast<const Element*>(from);
+  }
+
+  Located::Type type_ = Located::kNothing;
+  bool has_bias_ = false;
+  T wide_ = 0;
+  Stored bias_ = 0;
+  uint16_t narrow_ = 0;
+  uint8_t flag_ = 0;
 };
 
-template <class T>
+// `kIsNarrow` says whether the storage dtype has 16 bits.
+template <class T, bool kIsNarrow>
 class RoutineRunner {
  public:
   TORCH_RNN_DEVICE RoutineRunner(const Page& page, const Section& section, const Token<T>& token, bool is_reset)
       : section_(section),
-        loads_(page.accesses + section.first_access),
+        accesses_(page.accesses + section.first_access),
         operations_(page.operations + section.first),
         token_(token),
         is_reset_(is_reset) {}
 
+  // A warp stays together. Its lanes past the last unit compute with zeros, and touch no global memory.
   TORCH_RNN_DEVICE void run() const {
-    for (int64_t unit = token_.first_unit(); unit < section_.size; unit += token_.unit_distance()) {
+    const auto distance = static_cast<int>(token_.unit_distance());
+    for (int first = static_cast<int>(token_.first_unit()) - lane(); first < section_.size; first += distance) {
+      const bool exists = first + lane() < section_.size;
       if (token_.is_active()) {
-        load(unit);
-        operate();
+        load(first + lane(), exists);
+        compute();
       }
-      store(unit);
+      store(first + lane(), exists);
     }
   }
 
  private:
-  // So many are under way at once. The last batch is filled up with repeats of its last member.
-  static constexpr int kLoadsTogether = 6, kStoresTogether = 4;
+  static constexpr int kLoadsTogether = 8, kStoresTogether = 4;  // both divide a warp
 
+  TORCH_RNN_DEVICE static int lane() { return thread_index() % kWarp; }
   TORCH_RNN_DEVICE static T get(int slot) { return load_shared<T>(slot * block_threads() + thread_index()); }
   TORCH_RNN_DEVICE static void set(int slot, T value) {
     store_shared<T>(slot * block_threads() + thread_index(), value);
   }
-  TORCH_RNN_DEVICE static int within(int index, int count) { return index < count ? index : count - 1; }
 
-  TORCH_RNN_DEVICE void load(int64_t unit) const {
+  // An index past the end gives nothing. In a skipped row, so does each store that does not clear.
+  TORCH_RNN_DEVICE Located locate(int index, int end) const {
+    if (index >= end) return {};
+    const auto [array, mode, slot] = load_fixed(accesses_ + index);
+    const bool clears = mode == Access::kCarry ? is_reset_ : mode == Access::kHandOver && !token_.is_active();
+    if (array.data == nullptr || !(clears || token_.is_active())) return {nullptr, nullptr, 0, {}, slot, false};
+    const Located::Type type = array.type == Array::kBool                  ? Located::kFlag
+                               : kIsNarrow && array.type == Array::kStored ? Located::kNarrow
+                                                                           : Located::kWide;
+    const uint32_t bytes = type == Located::kFlag ? 1 : type == Located::kNarrow ? 2 : sizeof(T);
+    char* const data = static_cast<char*>(array.data) + token_.start_of(array) * bytes;
+    return {data, array.bias, array.unit_stride * bytes, type, slot, clears};
+  }
+
+  TORCH_RNN_DEVICE void load(int unit, bool exists) const {
+    Located own{};
     for (int first = 0; first < section_.loads; first += kLoadsTogether) {
-      Fetch<T> fetches[kLoadsTogether];
+      if (first % kWarp == 0) own = locate(first + lane(), section_.loads);
+      Fetch<T, kIsNarrow> fetches[kLoadsTogether];
       int slots[kLoadsTogether];
       TORCH_RNN_UNROLL(kLoadsTogether)
       for (int each = 0; each < kLoadsTogether; ++each) {
-        const Access access = load_fixed(loads_ + within(first + each, section_.loads));
-        fetches[each] = Fetch<T>(token_, access.array, unit);
-        slots[each] = access.slot;
+        const Located from = shuffle_from(own, first % kWarp + each);
+        fetches[each] = {from, unit, exists, accesses_};
+        slots[each] = from.slot;
       }
       TORCH_RNN_UNROLL(kLoadsTogether)
-      for (int each = 0; each < kLoadsTogether; ++each) set(slots[each], fetches[each].value(token_.storage()));
+      for (int each = 0; each < kLoadsTogether; ++each) {
+        const T value = fetches[each].value(token_.storage());
+        if (first + each < section_.loads) set(slots[each], value);
+      }
     }
   }
 
   // Each operation is fetched while the one before it runs.
-  TORCH_RNN_DEVICE void operate() const {
+  TORCH_RNN_DEVICE void compute() const {
     if (section_.count == 0) return;
     Operation next = load_fixed(operations_);
-    for (int index = 1; index <= section_.count; ++index) {
+    for (int done = 1; done <= section_.count; ++done) {
       const Operation now = next;
-      next = load_fixed(operations_ + within(index, section_.count));
+      next = load_fixed(operations_ + (done < section_.count ? done : 0));
       const auto constant = static_cast<T>(now.constant);
       const auto argument = [&](int slot) { return slot == Operation::kConstant ? constant : get(slot); };
       const T a = argument(now.arguments[0]), b = argument(now.arguments[1]), c = argument(now.arguments[2]);
-      T result = 0;
-      if (!try_operations<false>(now.op, a, b, c, result, OpNumbers{})) result = apply_long(now.op, a, b);
-      set(now.result, result);
+      set(now.result, operate(now.op, a, b, c));
     }
   }
 
-  TORCH_RNN_DEVICE void store(int64_t unit) const {
+  TORCH_RNN_DEVICE void store(int unit, bool exists) const {
+    Located own{};
     for (int first = 0; first < section_.stores; first += kStoresTogether) {
-      Access accesses[kStoresTogether];
+      if (first % kWarp == 0) own = locate(section_.loads + first + lane(), section_.loads + section_.stores);
+      Located targets[kStoresTogether];
+      T values[kStoresTogether];
       TORCH_RNN_UNROLL(kStoresTogether)
-      for (int each = 0; each < kStoresTogether; ++each)
-        accesses[each] = load_fixed(loads_ + section_.loads + within(first + each, section_.stores));
+      for (int each = 0; each < kStoresTogether; ++each) {
+        const Located& to = targets[each] = shuffle_from(own, first % kWarp + each);
+        values[each] = to.type == Located::kNothing || to.clears ? 0 : get(to.slot);
+      }
       TORCH_RNN_UNROLL(kStoresTogether)
-      for (const Access& access : accesses) {
-        const bool clears =
-            access.mode == Access::kCarry ? is_reset_ : access.mode == Access::kHandOver && !token_.is_active();
-        if (clears || token_.is_active()) token_.store(access.array, false, 0, unit, clears ? 0 : get(access.slot));
+      for (int each = 0; each < kStoresTogether; ++each) {
+        const Located& to = targets[each];
+        if (exists && to.type == Located::kWide) *to.at<T>(unit) = values[each];
+        if (kIsNarrow && exists && to.type == Located::kNarrow)
+          *to.at<uint16_t>(unit) = narrowed(token_.storage(), static_cast<float>(values[each]));
       }
     }
   }
 
   const Section& section_;
-  const Access* const loads_;  // the stores follow them
+  const Access* const accesses_;  // the loads, and then the stores
   const Operation* const operations_;
   const Token<T>& token_;
   const bool is_reset_;
 };
+
+template <class T>
+TORCH_RNN_DEVICE void run_routine(const Page& page, const Section& section, const Token<T>& token, bool is_reset) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    if (is_narrow<T>(token.storage())) return RoutineRunner<T, true>(page, section, token, is_reset).run();
+  }
+  RoutineRunner<T, false>(page, section, token, is_reset).run();
+}
 
 }  // namespace torch_rnn::cuda

@@ -15,6 +15,10 @@ TORCH_RNN_DEVICE float widened(Storage storage, uint16_t bits) {
   return storage == Storage::kFloat16 ? from_float16(bits) : from_bfloat16(bits);
 }
 
+TORCH_RNN_DEVICE uint16_t narrowed(Storage storage, float value) {
+  return storage == Storage::kFloat16 ? to_float16(value) : to_bfloat16(value);
+}
+
 template <class T>
 TORCH_RNN_DEVICE T load_stored(Storage storage, const void* from, int64_t index) {
   return is_narrow<T>(storage) ? widened(storage, static_cast<const uint16_t*>(from)[index])
@@ -24,8 +28,7 @@ TORCH_RNN_DEVICE T load_stored(Storage storage, const void* from, int64_t index)
 template <class T>
 TORCH_RNN_DEVICE void store_rounded(Storage storage, void* to, int64_t index, T value) {
   if (is_narrow<T>(storage)) {
-    const auto single = static_cast<float>(value);
-    static_cast<uint16_t*>(to)[index] = storage == Storage::kFloat16 ? to_float16(single) : to_bfloat16(single);
+    static_cast<uint16_t*>(to)[index] = narrowed(storage, static_cast<float>(value));
   } else {
     static_cast<T*>(to)[index] = value;
   }

@@ -63,6 +63,7 @@ class Team {
     if (thread_index() % kWarp == 0) store_shared<T>(thread_index() / kWarp, value);
     sync_block();
     const int first = (thread_index() - member()) / kWarp;
+    TORCH_RNN_UNROLL(1)
     for (int warp = 0; warp < width() / kWarp; ++warp) visit(warp, load_shared<T>(first + warp));
     sync_block();  // before the next meeting overwrites them
   }

@@ -112,6 +112,18 @@ TORCH_RNN_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor_sync(0xFFFFFFFFU, value, lane_mask);
 }
 
+// Likewise. Each gets that lane's value.
+template <class T>
+TORCH_RNN_DEVICE T shuffle_from(T value, int lane) {
+  constexpr int kCount = sizeof(T) / sizeof(uint32_t);
+  uint32_t words[kCount];
+  memcpy(words, &value, sizeof(T));
+  TORCH_RNN_UNROLL(kCount)
+  for (uint32_t& word : words) word = __shfl_sync(0xFFFFFFFFU, word, lane);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
 // The block's dynamic shared memory, as an array of T.
 template <class T>
 TORCH_RNN_DEVICE T& shared_element(int index) {
