@@ -67,9 +67,8 @@ struct Problem {
     return copy;
   }
 
-  Problem on(const at::TensorOptions& target) const {
-    return with(
-        [&](const Tensor& each) { return each.to(each.is_floating_point() ? target : target.dtype(at::kBool)); });
+  Problem on(at::Device device, at::ScalarType dtype) const {
+    return with([&](const Tensor& each) { return each.to(device, each.is_floating_point() ? dtype : at::kBool); });
   }
 
   // Each value is off by a few roundings.
@@ -142,12 +141,12 @@ std::string find_fault_in_step(const Tensor& like, const std::string& text) {
   for (int seed = 0; seed < kProblems; ++seed) {
     const Solution solution = apart([&] {
       const Problem problem(text, dtype, seed);
-      const Problem rough = problem.disturbed(is_double ? 0x1p-52 : 0x1p-23).on(dtype);
+      const Problem rough = problem.disturbed(is_double ? 0x1p-52 : 0x1p-23).on(at::kCPU, dtype);
       return Solution{problem, problem.outcome(nullptr), rough.outcome(nullptr)};
     });
     Tensors actual;
     const std::string error =
-        error_in([&] { actual = solution.problem.on(like.options().dtype(dtype)).outcome(cuda::run_exact_step); });
+        error_in([&] { actual = solution.problem.on(like.device(), dtype).outcome(cuda::run_exact_step); });
     if (!error.empty()) return error;
     const auto [fault, is_whole] = compare(solution, actual, tolerance_for(dtype, false));
     if (fault.empty() && is_whole) return {};
@@ -165,7 +164,8 @@ std::string find_fault_in_precision(const Tensor& like) {
     return Solution{problem, exact, exact};
   });
   Tensors actual;
-  const std::string error = error_in([&] { actual = solution.problem.on(like.options()).outcome(cuda::run_step); });
+  const std::string error =
+      error_in([&] { actual = solution.problem.on(like.device(), dtype).outcome(cuda::run_step); });
   return error.empty() ? compare(solution, actual, tolerance_for(dtype, cuda::matmul_allows_tf32())).fault : error;
 }
 

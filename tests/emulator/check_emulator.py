@@ -61,6 +61,7 @@ def test_the_rehearsal_of_the_gpu_check_passes_every_stage(tmp_path):
     for part in ("An emulator", ", torch 2.", "GRU | bfloat16 | training", "2 × 8 | LSTM | TF32", ", lengths |"):
         assert part in report
     assert re.search(r"persistent: [\d.]+× over 12 rows", report)
+    assert re.search(r"Grouped \| bfloat16 \| training( \| [\d.]+){5}×.*over 20 rows; the goal is 3×", report, re.S)
 
 
 def test_what_a_card_cannot_run_is_counted_as_skipped(tmp_path):

@@ -9,6 +9,8 @@ from cudnn_stand_ins import calls
 from emulated import controlled, device
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from step_samples import squashed_sum, with_idle_state
+from step_texts import Step
 from support import ALL_KINDS, ROOT, assert_close, assert_identical, make, outcome, unknown_option, values
 from test_matches_reference import Case
 
@@ -70,7 +72,7 @@ def test_full_sizes_on_real_descriptions(gpu, kind, hidden, rows):
 
 
 def barriers():
-    for path in sorted((ROOT / "csrc/cuda/kernels").glob("*.h")):
+    for path in sorted((ROOT / "csrc/cuda/kernels").iterdir()):
         for number, line in enumerate(path.read_text().splitlines(), 1):
             if re.search(r"\bsync_block\(", line):
                 yield path.name, number
@@ -88,12 +90,16 @@ def run_every_kind_of_kernel():
             actual = outcome(layer, x)
         layer.double().backend = "composite"
         assert_close(actual, outcome(layer, x.detach().double().requires_grad_()), 2e-2)
+    step = Step()
+    step.output(step.reduce("each", "softmax", squashed_sum(step, "each", step.input(128), step.vector(1, 128)), 2))
+    arguments = with_idle_state(step).arguments(2, 1)
+    assert_close(step.scan(*arguments), step.loop(*arguments))
     x = torch.randn(4200, 8, 9)
     assert_identical(torch_rnn.permute(x, (0, 2, 1)), x.permute(0, 2, 1))
 
 
 def test_the_calls_that_show_a_missing_barrier_pass_with_all_of_them():
-    assert len(list(barriers())) >= 9
+    assert len(list(barriers())) >= 12
     run_every_kind_of_kernel()
 
 

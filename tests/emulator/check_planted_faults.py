@@ -17,7 +17,7 @@ import torch_rnn
 from torch_rnn.check import _layouts, _runner, _stages
 
 OF_TEAMS = ["nobody looks at the tags", "the exchange has one buffer", "a member is silent"]
-OF_STEPS = [name for name, (file, *_) in FAULTS.items() if file in ("instructions.h", "round_row.h", "chores.h")]
+OF_STEPS = [name for name, (file, *_) in FAULTS.items() if file in ("instructions.h", "token.h", "chores.h")]
 OF_STRIDES = "a step's stride is derived from a row's"
 
 

@@ -43,12 +43,21 @@ FAULTS = {
     "an opening has the time of the step before": ("instructions.h", "index == round.turn", "false"),
     "a reset at step 0 is lost": ("chores.h", "chore.cleared[row] != 0", "false"),
 }
+FAULTS_OF_SCANS = {
+    "a reset leaves a step's states alone": ("interpreter.cu", "job.reset != nullptr", "false"),
+    "a skipped step leaves its output alone": ("routine.h", "mode == Access::kHandOver", "false"),
+    "a bias in 16 bits is lost": ("routine.h", "value + widened(storage, bias_)", "value"),
+    "erf is the identity": ("operate.h", "std::erf(x)", "x"),
+    "a cumulative sum forgets the other lanes": ("teams.h", "(member() & distance) != 0", "false"),
+    "a gather ignores its stride": ("groups.h", "index * strip.from_step", "0"),
+}
+ALL_FAULTS = FAULTS | FAULTS_OF_SCANS
 
 
 @functools.cache
 def library():
     sources = {path.name: path.read_text() for path in Path("csrc/cuda/kernels").iterdir()}
-    for number, (name, right, wrong) in enumerate(FAULTS.values(), 1):
+    for number, (name, right, wrong) in enumerate(ALL_FAULTS.values(), 1):
         assert sources[name].count(right) == 1, f"{name} no longer has '{right}' once"
         choice = f"(emulator::controls().planted_fault == {number} ? ({wrong}) : ({right}))"
         sources[name] = sources[name].replace(right, choice)
@@ -69,7 +78,7 @@ def library():
 @contextlib.contextmanager
 def planted(fault, **values):
     """Like `emulated.controlled`, on the faulty kernels. None plants no fault."""
-    number = 0 if fault is None else 1 + list(FAULTS).index(fault)
+    number = 0 if fault is None else 1 + list(ALL_FAULTS).index(fault)
     torch_rnn._C._testing.load_emulated_kernels(library())
     try:
         with emulated.controlled(emulated.controls_of(library()), planted_fault=number, **values) as counts:

@@ -1,4 +1,4 @@
-"""What nvcc made of the persistent kernels, and the emulator's tensor cores beside CuTe. `make cuda` runs these."""
+"""What nvcc made of the kernels, and the emulator's tensor cores beside CuTe. `make cuda` runs these."""
 
 import re
 import subprocess
@@ -39,6 +39,17 @@ def test_every_kernel_with_a_product_uses_the_tensor_cores(architecture):
         assert shapes == set(every_shape if math == 4 else every_shape[math : math + 1])
         assert ("ldmatrix" in body) == bool(shapes)
         assert not re.search(r"\b(atom|red)\.", body)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_interpreter_neither_spills_nor_has_atomics(architecture):
+    """Its stack frame is that of CUDA's sine and cosine, for huge arguments."""
+    entry = rf"entry function '(\w+interpreter_kernel\w+)' for 'sm_{architecture}'\n.*for \1\n *(\d+) bytes stack frame, (.*)\n"
+    reports = re.findall(entry, (OBJECTS / "interpreter.log").read_text())
+    assert [(int(frame) <= 72, spills) for _, frame, spills in reports] == [
+        (True, "0 bytes spill stores, 0 bytes spill loads")
+    ] * 2
+    assert not re.search(r"\b(atom|red)\.", (OBJECTS / f"interpreter.compute_{architecture}.ptx").read_text())
 
 
 def test_the_emulators_mma_and_ldmatrix_have_cutes_layouts():

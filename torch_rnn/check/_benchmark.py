@@ -46,8 +46,20 @@ def training(forward: Job, sources: list[Tensor]) -> Job:
     return lambda: torch.autograd.grad(forward(), sources, direction)
 
 
-def _print_row(*cells: object) -> None:
+def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |")
+
+
+def median_seconds(gpu: Gpu, jobs: dict[str, Job]) -> dict[str, float]:
+    """Medians. All jobs take turns, in the warm-up too, and each run starts and ends on an idle GPU."""
+    times = defaultdict(list)
+    for _, (name, job) in itertools.product(range(WARM_UPS + (1 if gpu.is_slow else ROUNDS)), jobs.items()):
+        gpu.synchronize()
+        start = time.perf_counter()
+        job()
+        gpu.synchronize()
+        times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each[WARM_UPS:]) for name, each in times.items()}
 
 
 class Benchmark:
@@ -60,7 +72,7 @@ class Benchmark:
         print(
             "Microseconds a step and layer, and torch.nn's time over that. A dash: the backend cannot run the call.\n"
         )
-        _print_row("Workload", "Cell", "Precision", "Mode", "torch.nn", *BACKENDS)
+        print_row("Workload", "Cell", "Precision", "Mode", "torch.nn", *BACKENDS)
         print("|---" * (5 + len(BACKENDS)) + "|")
         shapes = [Workload(2, 2, 8)] if self.gpu.is_slow else SHAPES
         rows = [(replace(shape, layers=layers), PRECISIONS) for shape in shapes for layers in (1, 2)]
@@ -86,18 +98,18 @@ class Benchmark:
             with torch.no_grad():
                 for layer, _ in models.values():
                     layer.eval()
-                inferring = self.seconds({name: forward for name, (_, forward) in models.items()})
+                inferring = median_seconds(self.gpu, {name: forward for name, (_, forward) in models.items()})
             torch.compiler.reset()  # or the backends and modes together would pass its limit on recompiling
             jobs = {
                 name: training(forward, [x, *layer.train().parameters()]) for name, (layer, forward) in models.items()
             }
-            learning = self.seconds(jobs)
+            learning = median_seconds(self.gpu, jobs)
         for mode, seconds in (("inference", inferring), ("training", learning)):
             each = {name: total * 1e6 / (workload.steps * workload.layers) for name, total in seconds.items()}
             ours = (
                 f"{each[name]:.2f} ({each['torch.nn'] / each[name]:.2f}×)" if name in each else "–" for name in BACKENDS
             )
-            _print_row(workload, cell, str(precision).removeprefix("torch."), mode, f"{each['torch.nn']:.2f}", *ours)
+            print_row(workload, cell, str(precision).removeprefix("torch."), mode, f"{each['torch.nn']:.2f}", *ours)
         if precision in PRECISIONS and not (workload.is_ragged or workload.is_compiled):
             for name in (name for name in BACKENDS if name in learning):
                 self.training_ratios[name].append(learning["torch.nn"] / learning[name])
@@ -133,14 +145,3 @@ class Benchmark:
                 continue
             models[backend] = layer, job_for(layer)
         return models
-
-    def seconds(self, jobs: dict[str, Job]) -> dict[str, float]:
-        """Medians. All jobs take turns, in the warm-up too, and each run starts and ends on an idle GPU."""
-        times = defaultdict(list)
-        for _, (name, job) in itertools.product(range(WARM_UPS + (1 if self.gpu.is_slow else ROUNDS)), jobs.items()):
-            self.gpu.synchronize()
-            start = time.perf_counter()
-            job()
-            self.gpu.synchronize()
-            times[name].append(time.perf_counter() - start)
-        return {name: statistics.median(each[WARM_UPS:]) for name, each in times.items()}

@@ -24,9 +24,9 @@ import torch
 from torch_rnn.check._gpu import CannotRunError, Checks, Gpu, describe_software
 from torch_rnn.check._stages import Stages
 
-# The seconds after which a stage starts no further check. Those that run by default add up to 8.5 minutes.
-LIMITS = {"first_use": 20, "cudnn": 45, "stepwise": 60, "persistent": 85, "streams": 30, "compiled": 90}
-LIMITS |= {"benchmark": 180}
+# The seconds after which a stage starts no further check. Those that run by default add up to 11 minutes.
+LIMITS = {"first_use": 20, "cudnn": 45, "stepwise": 60, "persistent": 85, "scans": 60, "streams": 30}
+LIMITS |= {"compiled": 90, "benchmark": 180, "scan_benchmark": 90}
 SANITIZERS = {"memcheck": 240, "racecheck": 240}
 GRACE_SECONDS = 120  # for the start of the process, and for the check that is under way
 REFUSAL = re.compile(r"backend='\w+' cannot run: [^;\n]*")

@@ -18,6 +18,7 @@ from torch_rnn.check._benchmark import Benchmark, training
 from torch_rnn.check._cases import Case
 from torch_rnn.check._comparison import PRECISIONS, Comparison, Precision, computing_in
 from torch_rnn.check._gpu import CannotRunError, Checks, Gpu, Job
+from torch_rnn.check._scans import Scans
 
 Comparisons = Iterable[tuple[Comparison, list[Precision]]]
 
@@ -55,12 +56,16 @@ class Stages:
             case = Case("persistent", cell, ["mask", "reset", *norm], hidden, rows)
             yield from self._each_precision([(case, PRECISIONS["persistent"])])
 
+    def scans(self) -> Checks:
+        return Scans(self.gpu).checks()
+
     def brief(self) -> Checks:
         """For the sanitizers, which are slow."""
         yield from self._permutations()
         for backend, hidden in [("stepwise", 33), ("persistent", 33), ("persistent", 400)][: 3 - self.gpu.is_slow]:
             for case, _ in itertools.islice(self._each_kernel(backend, hidden), 0, None, 5):
                 yield from self._each_precision([(case, [torch.float16])])
+        yield from Scans(self.gpu).comparisons([12] if self.gpu.is_slow else [36, 300], [torch.float16])
 
     def streams(self) -> Checks:
         _C._testing.restart_proofs(checks=True)  # as users have it
@@ -82,6 +87,9 @@ class Stages:
 
     def benchmark(self) -> Checks:
         return Benchmark(self.gpu).checks()
+
+    def scan_benchmark(self) -> Checks:
+        return Scans(self.gpu).timings()
 
     def _each_precision(self, comparisons: Comparisons) -> Checks:
         for comparison, precisions in comparisons:
