@@ -14,7 +14,7 @@ from torch_rnn._calls import as_state
 from torch_rnn._cell_calls import Arguments, Tree, initial_state
 from torch_rnn._compiler.evaluation import Evaluation, Weights
 from torch_rnn._compiler.graph import Columns, Level, Node, Opaque, Refusal, Source, Weight
-from torch_rnn._compiler.program import Program, _Tokens
+from torch_rnn._compiler.program import Program, Tokens
 from torch_rnn._compiler.stand_ins import has_values
 from torch_rnn._loop import Positions
 from torch_rnn._stack import Stack
@@ -66,10 +66,10 @@ class TorchShare:
         evaluation, tokens, given = self._before(inputs, active)
         return given, lambda outputs: self._after(evaluation, tokens, outputs)
 
-    def _before(self, inputs: list[Tensor], active: Tensor | None) -> tuple[Evaluation, _Tokens, list[Tensor]]:
+    def _before(self, inputs: list[Tensor], active: Tensor | None) -> tuple[Evaluation, Tokens, list[Tensor]]:
         program, first = self._program, inputs[0]
         shape = first.shape[:2]
-        tokens = _Tokens(Positions(first, None, False, False, None, active, None, shape[1]), True)
+        tokens = Tokens(Positions(first, None, False, False, None, active, None, shape[1]), True)
         known = dict(self._known)
         for node in program.sources:
             if node.draw is not None:
@@ -88,7 +88,7 @@ class TorchShare:
         ]
         return evaluation, tokens, [each.to(program.dtype) for each in given]
 
-    def _after(self, evaluation: Evaluation, tokens: _Tokens, outputs: list[Tensor]) -> list[Tensor]:
+    def _after(self, evaluation: Evaluation, tokens: Tokens, outputs: list[Tensor]) -> list[Tensor]:
         program = self._program
         if None in program.output_places:
             for index, node in program.given_to_torch:
