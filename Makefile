@@ -4,12 +4,13 @@ VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch_rnn/venv
 RUN = PYTHONPATH="$(CURDIR)" "$(VENV)/bin/python"
 TOOL = PATH="$(VENV)/bin:$$PATH"
 CXX_FILES = $(shell find csrc torch_rnn examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
-SANITIZED_TESTS ?= matches_reference plan 16_bits matches_torch sequences permute operator_properties
+SANITIZED_TESTS ?= matches_reference plan 16_bits matches_torch sequences permute operator_properties \
+  step_text step_phases step_operator scan_random
 # libstdc++ is preloaded because AddressSanitizer must find its functions at start-up, and Python does not link it.
 UNDER_ASAN = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0
 
-.PHONY: help demo test lint format bench programs install-check neon-check sanitize cuda emulate gpu-check build environment clean
+.PHONY: help demo test lint format bench programs originals install-check neon-check sanitize cuda emulate gpu-check build environment clean
 .NOTPARALLEL:
 
 help:
@@ -17,6 +18,7 @@ help:
 	@echo "make test              run the tests; ARGS are passed to pytest"
 	@echo "make bench             measure and rewrite the tables and charts of docs/performance.md"
 	@echo "make programs          time four programs from PyPI with and without python -m torch_rnn, for docs/enable.md"
+	@echo "make originals         check and time the modern layers beside their packages from PyPI, for docs/modern.md"
 	@echo "make lint, format      ruff, mypy, clang-format and clang-tidy"
 	@echo "make install-check     install from the folder, from git and from an sdist"
 	@echo "make neon-check        cross-compile the NEON kernels and run them under qemu"
@@ -38,11 +40,11 @@ bench: build needs-bench
 
 # In a second environment, which sees the first one's torch and cannot change its packages.
 PACKAGES_OF = "$(1)/bin/python" -c "import sysconfig; print(sysconfig.get_path('purelib'))"
-programs: build
-	@test -x "$(VENV)-programs/bin/python" || "$(VENV)/bin/python" -m venv --without-pip "$(VENV)-programs"
-	@$(call PACKAGES_OF,$(VENV)) > "$$($(call PACKAGES_OF,$(VENV)-programs))/shared.pth"
-	@"$(VENV)-programs/bin/python" -m pip install --quiet --group programs "$$("$(VENV)/bin/pip" freeze | grep '^torch==')"
-	PYTHONPATH="$(CURDIR)" "$(VENV)-programs/bin/python" -m benchmarks.programs $(ARGS)
+programs originals: build
+	@test -x "$(VENV)-$@/bin/python" || "$(VENV)/bin/python" -m venv --without-pip "$(VENV)-$@"
+	@$(call PACKAGES_OF,$(VENV)) > "$$($(call PACKAGES_OF,$(VENV)-$@))/shared.pth"
+	@"$(VENV)-$@/bin/python" -m pip install --quiet --group $@ "$$("$(VENV)/bin/pip" freeze | grep '^torch==')"
+	$(TOOL) PYTHONPATH="$(CURDIR)" "$(VENV)-$@/bin/python" -m benchmarks.$@ $(ARGS)
 
 lint: needs-build needs-lint
 	$(TOOL) ruff check .
@@ -80,6 +82,7 @@ emulate: build needs-test
 	$(RUN) -m build_support.package emulator
 	$(UNDER_ASAN) TORCH_RNN_EMULATOR_SEED=1 $(RUN) -m pytest -s tests/emulator/check_stepwise.py \
 	  tests/emulator/check_persistent.py tests/emulator/check_options.py tests/emulator/check_slstm.py \
+	  tests/emulator/check_scan.py \
 	  -k "not (barrier or full_sizes or cudnn or bears or finds_a_fault)" $(ARGS) > build/emulator/sanitized.log 2>&1 & \
 	$(RUN) -m pytest tests/emulator/check_*.py tests/test_cudnn.py $(ARGS); plain=$$?; \
 	wait $$!; sanitized=$$?; cat build/emulator/sanitized.log; exit $$((plain | sanitized))

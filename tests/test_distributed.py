@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from subjects import SUBJECTS, build, joined
 from support import ROOT, assert_close, run_python, values
+from test_scan import Leaky
 
 import torch_rnn
 
@@ -19,6 +20,14 @@ pytestmark = pytest.mark.skipif(
 
 EXAMPLE = str(ROOT / "examples" / "distributed.py")
 STRATEGIES = ["ddp", "fsdp"]
+SCANS = {
+    "Scan": lambda: (
+        torch_rnn.Scan(Leaky(), backend="cpu"),
+        values(3, 2, 3),
+        {"state": values(2, 4), "lengths": [3, 0]},
+    ),
+    "SLSTM": lambda: (torch_rnn.SLSTM(2, 4, 2, num_heads=2, backend="cpu").double(), values(3, 2, 2), {}),
+}
 
 
 def train_example(*arguments):
@@ -30,7 +39,7 @@ def train_example(*arguments):
 def train_subject(name, wrap, ranks):
     """Returns the parameters after two steps. Each rank has its own input and draws its own masks."""
     torch.manual_seed(0)
-    module, x, arguments = build(name)
+    module, x, arguments = SCANS[name]() if name in SCANS else build(name)
     model, inputs = wrap(module), values(2, *x.shape).detach()
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(2):
@@ -52,7 +61,7 @@ def run_rank(folder):
     def shard(module, **options):
         return fully_shard(module, mesh=mesh, reshard_after_forward=True, **options)
 
-    for name in SUBJECTS:
+    for name in [*SUBJECTS, *SCANS]:
         found["ddp", name] = train_subject(name, torch.nn.parallel.DistributedDataParallel, [rank])
         found["fsdp", name] = [each.full_tensor() for each in train_subject(name, shard, [rank])]
 
@@ -95,7 +104,7 @@ def found(folder):
     return torch.load(folder / "found")
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", [*SUBJECTS, *SCANS])
 def test_two_ranks_reach_the_weights_of_one_process(found, name):
     expected = train_subject(name, lambda module: module, [0, 1])
     for strategy in STRATEGIES:

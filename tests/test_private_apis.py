@@ -13,7 +13,9 @@ PACKAGE = ROOT / "torch_rnn"
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py*")) if path.suffix != ".pyc"}
 # Our layers fill these lists themselves, for code that reads them from torch.nn's.
 IMITATED = {"_flat_weights_names", "_all_weights"}
-OF_PYTHON = {"_replace", "_run_module_as_main"}
+OF_PYTHON = {"_replace", "_asdict", "_getframe", "_run_module_as_main"}
+# Any trace holds these operators of ATen. Without one, no cell calls it.
+TRACED = {"_to_copy", "_prelu_kernel"}
 
 
 def is_private(name):
@@ -31,7 +33,7 @@ def defined_by_us():
     return names
 
 
-OURS = defined_by_us() | set(dir(torch_rnn._C)) | OF_PYTHON
+OURS = defined_by_us() | set(dir(torch_rnn._C)) | OF_PYTHON | TRACED
 OF_TORCH = {name for each in (nn.LSTM(1, 1), torch.ones(1), torch.ops.aten.mm.default) for name in dir(each)} - IMITATED
 
 

@@ -4,11 +4,13 @@ import copy
 import gc
 import pickle
 import random
+import sys
 import threading
 import types
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_rnn
 from torch_rnn import Scan
 
-GAIN = 1.0
+GAIN, COLLECTIONS = 1.0, 0
 
 
 class Leaky(nn.Module):
@@ -240,6 +242,69 @@ def test_a_trace_prints_nothing_and_leaves_the_generator_alone(capsys):
     with pytest.warns(UserWarning, match="calls print"):
         Scan(lambda x, h: print("step") or h + x)(x, h)
     assert capsys.readouterr().out == "step\n" * 3
+
+
+class Noting(Leaky):
+    """It keeps its last state as an attribute, as spiking neurons often do."""
+
+    def __init__(self, reads):
+        super().__init__()
+        self.reads, self.last = reads, None
+
+    def forward(self, x, h):
+        self.last = h if self.last is None or not self.reads else self.last
+        y, self.last = super().forward(x, self.last)
+        return y, self.last * 2
+
+
+def test_an_attribute_that_no_later_step_reads_is_fused_and_gets_the_last_value(traces):
+    layer = Scan(Noting(reads=False), backend="cpu")
+    for rows in (2, 3, 5):
+        x, h = values(4, rows, 3), values(rows, 4)
+        actual = with_gradients([layer(x, h), layer.cell.last], [x, h])
+        assert_close(actual, with_gradients([loop(layer.cell, x, h), layer.cell.last], [x, h]))
+    assert len(traces) == 1
+    assert "changes 'last'" in torch_rnn.explain(Scan(Noting(reads=True)), x, h).reason
+
+
+def test_a_generator_of_numpy_is_an_obstacle_only_if_it_is_used():
+    generator, x, h = np.random.default_rng(0), values(5, 2, 4), values(2, 4)
+    for draw in (generator.random, np.random.rand):
+        state = pickle.dumps([generator, np.random.get_state()])
+        assert "generator" in torch_rnn.explain(Scan(lambda x, h, draw=draw, _=generator: x + h * draw()), x, h).reason
+        assert pickle.dumps([generator, np.random.get_state()]) == state
+    assert torch_rnn.explain(Scan(lambda x, h, _=(generator, sys.stderr): x + h), x, h).backend == "cpu"
+
+
+def test_the_garbage_collectors_callbacks_are_not_taken_for_the_cell():
+    def count(*_):
+        globals()["COLLECTIONS"] = COLLECTIONS + 1
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(count)
+    gc.set_threshold(20, 10**6)
+    try:
+        assert torch_rnn.explain(Scan(Leaky()), values(5, 2, 3), values(2, 4)).backend == "cpu"
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(count)
+    assert COLLECTIONS > 0
+
+
+@pytest.mark.parametrize(
+    ("share", "is_fused"),
+    [(lambda g: -g.sum(0) / 3, True), (lambda g: g.sum(0).clamp(-1, 1), False), (lambda g: g.sum().expand(4), False)],
+    ids=["scaled", "clipped", "over other axes"],
+)
+@pytest.mark.filterwarnings("ignore:Scan")
+def test_a_custom_backward_may_sum_a_weights_gradient_over_the_batch(share, is_fused):
+    class Shift(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, h, shift: h + shift)
+        backward = staticmethod(lambda ctx, grad: (grad, share(grad)))
+
+    cell = Wrapping(lambda h: Shift.apply(h, cell.mix.bias))
+    assert (torch_rnn.explain(Scan(cell), values(5, 2, 3), values(2, 4)).backend == "cpu") == is_fused
+    assert_as_loop(Scan(cell))
 
 
 def test_an_error_in_the_cell_is_the_loops_error():

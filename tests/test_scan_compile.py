@@ -187,7 +187,7 @@ def test_the_meta_device_gives_shapes_and_the_layer_can_leave_it():
     (_, y), state = layer(tokens, None, goal, 0.5, mask=tokens == 0)
     y.sum().backward()
     assert (y.shape, state["h"].shape, layer.cell.goal.weight.grad.device.type) == ((5, 2, 4), (2, 4), "meta")
-    assert y.grad_fn is not None and torch_rnn.explain(layer, tokens, None, goal, 0.5).backend != "loop"
+    assert torch_rnn.explain(layer, tokens, None, goal, 0.5).backend != "loop"
     twin, tokens, goal = Reader(), torch.randint(9, (5, 2)), torch.randn(2, 6)
     layer.to_empty(device="cpu").cell.load_state_dict(twin.state_dict())
     expected = loop(twin, tokens, twin.initial_state(tokens[0]), goal, 0.5)

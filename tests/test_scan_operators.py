@@ -13,13 +13,13 @@ from torch_rnn._compiler.pointwise import OPERATORS
 aten, inf, nan = torch.ops.aten, math.inf, math.nan
 DTYPES = [torch.float64, torch.float32]
 
-PLAIN = """neg abs sign sgn sqrt rsqrt reciprocal square exp exp2 expm1 log log2 log10 log1p sin cos tan tanh sigmoid erf erfc
-atan asin acos sinh cosh asinh acosh atanh floor ceil trunc round frac relu logit nan_to_num isnan isinf isfinite isposinf
-isneginf logical_not deg2rad rad2deg sinc signbit"""
-ACTIVATIONS = """softplus logsigmoid elu selu celu gelu silu mish leaky_relu hardtanh relu6 hardsigmoid hardswish hardshrink
-softshrink softsign tanhshrink rrelu"""
-OF_TWO = """add sub rsub mul div minimum maximum fmin fmax fmod remainder atan2 pow hypot logaddexp xlogy copysign lt le gt ge eq
-ne logical_and logical_or logical_xor clamp_min clamp_max"""
+PLAIN = """neg abs sign sgn sqrt rsqrt reciprocal square exp exp2 expm1 log log2 log10 log1p sin cos tan tanh sigmoid
+erf erfc atan asin acos sinh cosh asinh acosh atanh floor ceil trunc round frac relu logit nan_to_num isnan isinf
+isfinite isposinf isneginf logical_not deg2rad rad2deg sinc signbit"""
+ACTIVATIONS = """softplus logsigmoid elu selu celu gelu silu mish leaky_relu hardtanh relu6 hardsigmoid hardswish
+hardshrink softshrink softsign tanhshrink rrelu"""
+OF_TWO = """add sub rsub mul div minimum maximum fmin fmax fmod remainder atan2 pow hypot logaddexp xlogy copysign lt
+le gt ge eq ne logical_and logical_or logical_xor clamp_min clamp_max"""
 
 UNARY = {name: getattr(torch, name) for name in PLAIN.split()} | {
     name: getattr(F, name) for name in ACTIVATIONS.split()
@@ -76,7 +76,7 @@ TERNARY = {
 REDUCTIONS = {
     **{
         name: lambda x, name=name: getattr(x, name)(-1)
-        for name in "sum mean amax amin argmax argmin softmax log_softmax logsumexp cumsum var std any all".split()  # noqa: SIM905
+        for name in "sum mean amax amin argmax argmin softmax log_softmax logsumexp cumsum var std any all".split()
     },
     **{f"norm {order}": lambda x, order=order: x.norm(order, -1) for order in (1, 2, 3, inf)},
     "max": lambda x: x.max(-1).values,
@@ -85,7 +85,7 @@ REDUCTIONS = {
     "rms_norm": lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-3),
     "normalize": lambda x: F.normalize(x, dim=-1),
 }
-# Where these overflow or meet NaN, torch's vector and scalar code disagree, or its result is an accident of its formula.
+# Where these overflow or meet NaN, torch's vector and scalar code disagree, or its result is an accident.
 LOOSE_AT_EXTREMES = {"elu", "selu", "celu", "elu with options", "celu with options", "gelu", "hardtanh", "relu6", "var"}
 LOOSE_AT_EXTREMES |= {"hardswish", "hardshrink", "softshrink", "logit with a margin", "norm inf", "clamp by tensors"}
 FUNCTIONS = UNARY | BINARY | TERNARY | REDUCTIONS

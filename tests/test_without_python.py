@@ -64,9 +64,11 @@ class Model(torch.nn.Module):
         super().__init__()
         self.lstm = torch_rnn.LSTM(3, 8, 2, bidirectional=True, layer_norm=True, clip=3.0)
         self.gru, self.head = torch_rnn.GRU(16, 4), torch.nn.Linear(4, 2)
+        self.scan = torch_rnn.Scan(torch.nn.GRUCell(4, 4), backend="cpu")
 
     def forward(self, x):
-        return self.head(self.gru(self.lstm(x)[0])[0])
+        y, h = self.gru(self.lstm(x)[0])
+        return self.head(self.scan(y, h[0])[0])
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from torch_rnn._compiler.graph import Level, Node, Refusal
 from torch_rnn._compiler.program import Program
 from torch_rnn._library import operators
 from torch_rnn._module import OperatorModule
+from torch_rnn._stack import Stack
 from torch_rnn.scan import Scan
 
 
@@ -67,6 +68,9 @@ def explain(layer: nn.Module, input: Any, hx: Any = None, *context: Any, **argum
         return _explain_scan(layer, input, hx, context, **arguments)
     if context:
         raise TypeError(f"explain: only a Scan takes context, got {len(context)} further positional arguments")
+    if isinstance(layer, Stack):
+        scan, x, state, keywords = layer._first_scan(input, hx, **arguments)
+        return _explain_scan(scan, x, state, (), **keywords)
     if not isinstance(layer, OperatorModule):
         name = f"{type(layer).__module__}.{type(layer).__name__}"
         raise TypeError(f"explain: layer must be a layer or a cell of torch_rnn (see convert), got {name}")

@@ -82,7 +82,7 @@ class Positions:
         """Over the positions, unless all are."""
         if self.lengths is None:
             return self.mask
-        within = torch.arange(self.steps, device=self.device)[:, None] < self.lengths.to(self.device)
+        within: Tensor = torch.arange(self.steps, device=self.device)[:, None] < self.lengths.to(self.device)
         return within if self.mask is None else within & self.mask
 
 

@@ -64,7 +64,9 @@ def _run(key: str, slots: tuple[Tensor, ...], given: tuple[Any, ...], steps: tup
     return program.run(arguments, dict(zip(program.slots, slots, strict=True)), arguments.positions(*steps))
 
 
-def call(layer: Any, x: Any, state: Any, context: tuple[Any, ...], lengths: Lengths, mask: Any, reset: Any) -> Any:
+def call(
+    layer: Any, x: Any, state: Any, context: tuple[Any, ...], lengths: Lengths, mask: Any, reset: Any
+) -> tuple[Any, Any]:
     """Dynamo traces this. It breaks the graph at a cell that cannot be fused."""
     if state is None:
         state = initial_state(layer.cell, x, layer.batch_first)
@@ -73,7 +75,7 @@ def call(layer: Any, x: Any, state: Any, context: tuple[Any, ...], lengths: Leng
     key, current = graph_inputs.of_module(_key_for, "_current", layer, given, layer.backend)
     if current is None:
         run = torch.compiler.disable(layer._run, reason=f"Scan: the cell is not part of the graph, because {key}")
-        return run(x, state, context, lengths, mask, reset)
+        return run(x, state, context, lengths, mask, reset)  # type: ignore[no-any-return]
     if current[0] != key.partition(" ")[0]:  # reading it makes the guard
         raise RuntimeError("Scan: the cell changed while it was traced")
     steps = layer.reverse, lengths_tensor(lengths), mask, reset
@@ -82,7 +84,7 @@ def call(layer: Any, x: Any, state: Any, context: tuple[Any, ...], lengths: Leng
 
 
 def _adapt(_dynamo: Any) -> None:
-    torch.compiler.allow_in_graph(_run)  # type: ignore[no-untyped-call]
+    torch.compiler.allow_in_graph(_run)
     for name in ("__init__", "__getitem__"):  # a compiled frame calls them
         setattr(Current, name, torch.compiler.disable(getattr(Current, name)))
 

@@ -55,10 +55,11 @@ class Scan(nn.Module):
         self._check_options()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_memory"}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "_memory"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_memory": _Memory()})
+        super().__setstate__(state | {"_memory": _Memory()})  # type: ignore[no-untyped-call]
 
     def _check_options(self) -> None:
         for name in ("batch_first", "reverse"):

@@ -3,7 +3,8 @@
 #include <cstdio>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "cells/cells.h"
+#include "cpu/routine.h"
 
 namespace torch_rnn::cpu {
 namespace TORCH_RNN_ISA {
@@ -67,35 +68,48 @@ void run_narrow_weights(const Kernels<float>& kernels) {
 
 template <class T>
 void run_rows(const Kernels<T>& kernels, Memory<T>& m) {
-  const std::vector<uint8_t> mask{1, 0, 0, 1, 1, 1, 0, 1, 0, 0, 0, 0, 1, 0, 1, 1, 0, 1, 0};
-  kernels.normalize({3, 21, 32, m[0], m[1], m[2], m[3], m[4], m[5], nullptr, nullptr});
-  kernels.normalize_backward({3, 21, 32, m[6], m[6], m[2], nullptr, m[4], m[5], m[7], m[8]});
+  const auto rows = [&](int64_t slice) { return PartRows<T>{{m[slice], 96}, nullptr, 0}; };
+  kernels.normalize({3, 21, 32, 1e-5, rows(0), rows(1), m[2], m[3], rows(4), rows(5), nullptr, nullptr}, {0, 5});
+  kernels.normalize_backward({3, 21, 32, 1e-5, rows(6), rows(6), m[2], nullptr, rows(4), rows(5), m[7], m[8]}, {0, 5});
+  kernels.add(m[9], m[1], m[2], 19);
+  kernels.gather_run({rows(10), rows(11), 3, 40, -2, 19, false}, {0, 2});
   m.report();
-  kernels.add(m[0], m[1], m[2], 19);
-  kernels.scale(m[3], m[1], m[2], 19);
-  kernels.zoneout(m[4], m[1], mask.data(), 0, 19);
-  kernels.zoneout(m[5], m[1], nullptr, 0.25, 19);
-  kernels.zoneout_backward(m[6], m[7], mask.data(), 0, 19);
-  m.report();
+  for (int number = 0; number <= static_cast<int>(step::Reducer::kArgmax); ++number) {
+    const auto kind = static_cast<step::Reducer>(number);
+    for (const int64_t size : {3, 8, 21}) {
+      kernels.reduce_groups({kind, false, 4, size, 1e-5, rows(0), rows(1), rows(2), rows(3), {}, {}, {}, {}}, {0, 2});
+      if (kind != step::Reducer::kArgmax)
+        kernels.reduce_groups({kind, true, 4, size, 1e-5, rows(4), rows(5), rows(2), rows(3), {}, {}, {}, {}}, {0, 2});
+      m.report();
+    }
+  }
+}
+
+// Each port and each gradient has a place of its own.
+template <class T, class... Kernel>
+void run_compiled(const Kernels<T>& kernels, Memory<T>& m, step::List<Kernel...> /*all*/) {
+  std::vector<Operand> operands;
+  for (int64_t index = 0; index < 96; ++index) operands.push_back({index * 16, Area::kStep, true, false});
+  for (size_t number = 0; number < sizeof...(Kernel); ++number) {
+    for (int function = 0; function <= static_cast<int>(Function::kElu); ++function) {
+      const auto code = static_cast<T>(function);
+      const T constants[]{code, 0.75, 0.25, 3, code, 0.75, 0.25, 3, code, 0.75, 0.25, 3, 1, 0};
+      for (const bool backward : {false, true}) {
+        kernels.compiled[number][backward]({operands.data(), constants, m[1], {m[0], 0}, {}, nullptr}, {0, 1}, {0, 16});
+        m.report();
+      }
+    }
+  }
 }
 
 template <class T>
-void run_stages(const Kernels<T>& kernels, Memory<T>& m) {
-  T* const record = m[10];
-  StageBuffers<T> buffers{
-      {},     {0, 32, 96, 0, 0, 0, 0, 0, 112}, 16, 64, 16, m[0], m[1], m[2], m[3], m[4], m[5], m[6], m[7], m[8], m[9],
-      &record};
-  for (int kind = 0; kind <= static_cast<int>(CellKind::kIndRnn); ++kind) {
-    for (int function = -1; function <= static_cast<int>(Function::kElu); ++function) {
-      const Activation<T> activation{static_cast<Function>(function < 0 ? 0 : function), 0.75, 0.25, 3};
-      buffers.rules = {activation, activation, activation, true, false};
-      for (const bool backward : {false, true}) {
-        for (const Stage stage : {Stage::kOpen, Stage::kClose}) {
-          kernels.stage(static_cast<CellKind>(kind), stage, function >= 0, backward)(buffers, {0, 1}, {0, 16});
-          m.report();
-        }
-      }
-    }
+void run_operations(const Kernels<T>& kernels, Memory<T>& m) {
+  constexpr auto kStep = static_cast<int32_t>(Area::kStep);
+  const PointwiseJob<T> areas{nullptr, nullptr, m[1], {m[0], 0}, {m[2], 0}, nullptr};
+  for (int op = 0; op < step::kOps; ++op) {
+    const Order order{static_cast<step::Op>(op), false, {kStep, 0}, {{kStep, 80}, {kStep, 160}, {kStep, 240}}};
+    kernels.interpret({areas, &order, 1, nullptr, m[3]}, {0, 1}, {0, 80});
+    m.report();
   }
 }
 
@@ -105,7 +119,8 @@ void run_all(const Kernels<T>& kernels) {
   run_products(kernels, memory);
   if constexpr (std::is_same_v<T, float>) run_narrow_weights(kernels);
   run_rows(kernels, memory);
-  run_stages(kernels, memory);
+  run_compiled(kernels, memory, step::CompiledKernels{});
+  run_operations(kernels, memory);
 }
 
 }  // namespace

@@ -26,6 +26,8 @@ from torch_rnn._compiler.watcher import Watcher
 from torch_rnn._torch import recording
 
 PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61)
+_FIELDS = """name width dtype operands arguments keywords shape constant epsilon draw slot index groups blocks matrix
+bias gain shift shares result"""
 _LOCK = threading.RLock()  # a trace may change a cell for a moment
 
 # A dict, such as a module's attributes, and its key, to which each step assigns a tensor that no later step reads.
@@ -180,9 +182,7 @@ def _changes(what: str, cell: Any) -> Refusal:
 
 def _outline(graph: Graph) -> list[Any]:
     """All of a graph that another batch size, or another cell, could change."""
-    fields = "name", "width", "dtype", "operands", "arguments", "keywords", "shape", "constant", "epsilon", "draw"
-    fields += "slot", "index", "groups", "blocks", "matrix", "bias", "gain", "shift", "shares", "result"
-    plain = [[getattr(node, name, None) for name in fields] for node in graph.nodes]
+    plain = [[getattr(node, name, None) for name in _FIELDS.split()] for node in graph.nodes]
     for function in (getattr(node, "function", None) for node in graph.nodes):
         if isinstance(function, types.FunctionType):
             plain.append([function.__defaults__, *(each.cell_contents for each in function.__closure__ or ())])

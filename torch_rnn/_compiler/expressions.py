@@ -1,5 +1,7 @@
 """Pointwise arithmetic in the engines' own operations, and its derivatives."""
 
+# ruff: noqa: ARG005  (every derivative names all its arguments)
+
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any

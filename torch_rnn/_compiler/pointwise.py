@@ -7,7 +7,6 @@ its formula at some edge, or would be less accurate, it has its own.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -307,7 +306,7 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
 }
 
 # On bools, by the name of what they do there.
-OF_BOOLS: dict[str, Any] = {
+OF_BOOLS: dict[str, str] = {
     **{f"bitwise_{op}": f"logical_{op}" for op in ("not", "and", "or", "xor")},
     **{f"__{op}__": f"logical_{op}" for op in ("and", "or", "xor")},
     "add": "logical_or",

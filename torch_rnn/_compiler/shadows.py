@@ -222,7 +222,7 @@ class Shadows:
     def product(self, vectors: Shadow, matrices: Weight | Shadow, bias: Weight | None, dtype: torch.dtype) -> Shadow:
         """[groups, count, depth] times weights [groups, depth, units]. A `Weight` may lack the first axis."""
         rows = Rows(self.batch, [vectors.ids], "a matrix product", 1)
-        groups, count, depth = vectors.ids.shape
+        _, count, depth = vectors.ids.shape
         used = rows.order.view(self.batch, -1) // count  # each vector's matrix
         if isinstance(matrices, Weight):
             if not (used == used[0]).all():

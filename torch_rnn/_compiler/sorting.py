@@ -19,7 +19,7 @@ from torch_rnn._compiler.pointwise import OF_BOOLS, OPERATORS
 
 
 def operator_name(node: Pointwise) -> str:
-    return OF_BOOLS.get(node.name, node.name) if node.dtype == torch.bool else node.name  # type: ignore[no-any-return]
+    return OF_BOOLS.get(node.name, node.name) if node.dtype == torch.bool else node.name
 
 
 def is_integer(dtype: torch.dtype) -> bool:

@@ -27,7 +27,14 @@ READS_VALUES = {
 }
 USES_AUTOGRAD = {"register_hook", "retain_grad", "backward", "grad", "detach_"}
 # What a new tensor is filled with. Where these are given a tensor, they take only its dtype.
-FACTORIES = {"zeros": 0, "ones": 1, "empty": 0, "full": "fill_value", "scalar_tensor": "s", "empty_strided": 0}
+FACTORIES: dict[str, Any] = {
+    "zeros": 0,
+    "ones": 1,
+    "empty": 0,
+    "full": "fill_value",
+    "scalar_tensor": "s",
+    "empty_strided": 0,
+}
 DRAWS = {"rand": aten.rand_like.default, "randn": aten.randn_like.default}
 UNUSABLE = -1  # in a shadow
 
@@ -59,7 +66,7 @@ class Tracer(TorchFunctionMode):
         self.finished_functions: set[Any] = set()  # the nodes of custom functions whose derivative is in the graph
         self._storages: dict[int, tuple[Tensor, torch.dtype]] = {}
         self._weights: dict[Any, Weight] = {}  # by the tensor's id, and by where it lies
-        self._values: dict[Weight, Tensor] = {}
+        self._tensors: dict[Weight, Tensor] = {}
         self._changeable: set[int] = set()  # the storages of weights that this step has made, and no row has met
         self._arguments: dict[int, Level] = {}  # by storage
 
@@ -117,7 +124,7 @@ class Tracer(TorchFunctionMode):
 
     def give_weight(self, tensor: Tensor, node: Weight) -> None:
         self._weights[id(tensor)] = self._weights[_key(tensor)] = node
-        self._values[node] = tensor
+        self._tensors[node] = tensor
         self.made.append(tensor)
 
     def _weight(self, tensor: Tensor) -> Weight:
@@ -171,11 +178,11 @@ class Tracer(TorchFunctionMode):
         while waiting:
             each = waiting.pop()
             if each.slot is not None:
-                if not has_values(self.stand_ins.original(self._values[each])):
+                if not has_values(self.stand_ins.original(self._tensors[each])):
                     raise Refusal("the cell indexes with a tensor whose values a trace or the meta device hides")
                 self.guards.pin(each.slot)
             waiting += leaves_in((each.arguments, each.keywords), Weight)
-        return self._values[node]
+        return self._tensors[node]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
@@ -206,7 +213,8 @@ class Tracer(TorchFunctionMode):
         if name == "sum" and self.sum_over_rows is not None and self.has_rows(args[0]):
             return self.sum_over_rows(*args, **kwargs)
         if function is torch.nn.functional.one_hot:
-            index, classes = (*args, *kwargs.values(), -1)[:2]
+            index: Tensor = args[0] if args else kwargs["tensor"]
+            classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
             if self.has_rows(index) and classes > 0:
                 with self.paused(), self._located():
                     result = torch.zeros(*index.shape, classes, dtype=torch.int64)
@@ -256,10 +264,10 @@ class Tracer(TorchFunctionMode):
         results = leaves_in(result, Tensor)
         if results and all(map(self.has_rows, results)):
             return result  # views
-        self._apply(operator, arguments, results)
+        self._run_rule(operator, arguments, results)
         return result
 
-    def _apply(self, operator: Any, arguments: dict[str, Any], results: Sequence[Tensor]) -> None:
+    def _run_rule(self, operator: Any, arguments: dict[str, Any], results: Sequence[Tensor]) -> None:
         if any(each.is_complex() for each in results):
             raise Refusal("complex numbers are not fused")
         for tensor in leaves_in(arguments, Tensor):
@@ -293,7 +301,7 @@ class Tracer(TorchFunctionMode):
         held = self.shadows.nodes_in(Shadow(self._ids(target).clamp_min(0), target.dtype))
         if any(node.differentiable for node in held) and not (target.requires_grad and torch.is_grad_enabled()):
             raise Refusal(f"{name} changes a tensor behind autograd's back")
-        self._apply(twin, {key: value for key, value in arguments.items() if key != "out"}, [target])
+        self._run_rule(twin, {key: value for key, value in arguments.items() if key != "out"}, [target])
         return target
 
     def _record_weight(self, operator: Any, args: Any, kwargs: Any, written: list[Tensor], is_random: bool) -> Any:
@@ -305,7 +313,7 @@ class Tracer(TorchFunctionMode):
         result = torch.zeros(arguments["size"], dtype=arguments["dtype"]) if is_random else operator(*args, **kwargs)
         results, fill = leaves_in(result, Tensor), FACTORIES.get(name.removeprefix("new_"))
         if fill is not None or is_random:
-            return self._record_factory(result, arguments.get(fill, fill or 0), DRAWS.get(name))  # type: ignore[arg-type]
+            return self._record_factory(result, arguments.get(fill, fill or 0), DRAWS.get(name))
         if name == "lift_fresh":
             node = self.shadows.weight(Tensor.clone, Constant(result.clone()), shape=result.shape, dtype=result.dtype)
             node.constant = float(result) if result.numel() == 1 else None
@@ -328,7 +336,7 @@ class Tracer(TorchFunctionMode):
         if written:
             self.graph.changes_weights = True
             changed = {storage_of(each) for each in leaves_in(written, Tensor)}
-            for node, tensor in self._values.items():
+            for node, tensor in self._tensors.items():
                 if storage_of(tensor) in changed:
                     node.constant = None
                     node.differentiable |= any(each.differentiable for each in leaves_in(used_args, Weight))

@@ -82,8 +82,7 @@ class Watcher:
             (arguments, first), self._function = self._function, None
             self._finish_function(arguments, self.tracer.made[first:])
         elif self._function is None and event == "call" and recording.is_in_custom_forward():
-            if not torch.is_inference_mode_enabled():
-                self._function = _arguments_of(frame), len(self.tracer.made)
+            self._function = _arguments_of(frame), len(self.tracer.made)
         if event == "call" and is_users(frame.f_globals):
             with self.tracer.paused():
                 self.tracer.guards.watch_names(frame.f_code, frame.f_globals)
@@ -98,12 +97,13 @@ class Watcher:
             nodes = [each.grad_fn for each in made if each.grad_fn not in tracer.finished_functions]
             context = next((each for each in reversed(nodes) if recording.function_of(each) is not None), None)
             if context is None:
-                return None  # nothing needs a gradient
+                return  # nothing needs a gradient
             tracer.shadows.where = users_line()
             outputs = {each.output_nr: each for each in made if each.grad_fn is context}
             tracer.finished_functions.add(context)
             if not any(isinstance(each, Tensor) and tracer.has_rows(each) for each in arguments):
-                return self._of_weights(recording.function_of(context), arguments, outputs)
+                self._of_weights(recording.function_of(context), arguments, outputs)
+                return
         try:
             shadows = {number: self._of_rows(context, arguments, outputs, number) for number in outputs}
         except Refusal as refusal:

@@ -15,8 +15,8 @@ def with_dynamo(action: Callable[[Any], object]) -> None:
     when_imported("torch._dynamo", action)
 
 
-def of_module(choose: Callable[..., Any], attribute: str, module: Any, *arguments: Any) -> tuple[str, Any]:
-    """For code that Dynamo traces. Returns a key, and `getattr(module, attribute)[key]`, which is guarded like an input.
+def of_module(choose: Callable[..., Any], attribute: str, module: Any, *arguments: Any) -> tuple[str, Any]:  # noqa: ARG001
+    """For code that Dynamo traces. Returns a key, and `getattr(module, attribute)[key]`, guarded like an input.
 
     `choose(module, *arguments)` runs at once, on fake tensors. It returns the key with the ids of the objects that the
     value depends on, or else an obstacle, which is then returned with None.

@@ -82,7 +82,7 @@ def storage_of(tensor: Tensor) -> int:
 
 def is_in_custom_forward() -> bool:
     """Only `torch.autograd.Function` turns forward-mode AD off, other than inference mode."""
-    return not torch._C._is_fwd_grad_enabled()
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def function_of(grad_fn: Any) -> Any:

@@ -125,10 +125,10 @@ class ElementRules:
     # Copies and fills.
 
     def on_copy(self, target: Shadow, source: Any, *_: Any) -> Shadow:
-        source = self.cast(source)
-        if (source.ids % ROWS < self.shadows.batch).all():
-            return source.moved(lambda ids: ids.expand(target.ids.shape))
-        return Shadow(source.ids // ROWS * ROWS + torch.minimum(source.ids % ROWS, target.ids % ROWS), self.dtype)
+        ids = self.cast(source).ids
+        if (ids % ROWS < self.shadows.batch).all():
+            return Shadow(ids.expand(target.ids.shape), self.dtype)
+        return Shadow(ids // ROWS * ROWS + torch.minimum(ids % ROWS, target.ids % ROWS), self.dtype)
 
     def on_fill(self, target: Shadow, value: Any, *_: Any) -> Shadow:
         return self.on_copy(

@@ -90,7 +90,7 @@ class ReductionRules(ElementRules):
     def on_all(self, x: Shadow, axes: Any = None, keep: bool = False) -> Shadow:
         return self.apply(aten.logical_not.default, self.on_any(self.apply(aten.logical_not.default, x), axes, keep))
 
-    def on_logsumexp(self, x: Shadow, axes: Any, keep: bool) -> Shadow:
+    def on_logsumexp(self, x: Shadow, axes: Any, _: bool) -> Shadow:
         largest = self.shadows.detached(self.on_amax(x, axes, True))
         largest = self.apply(aten.nan_to_num.default, largest, None, 0.0, 0.0)
         total = self.total(self.apply(aten.exp.default, self.apply(aten.sub.Tensor, x, largest)), axes)
