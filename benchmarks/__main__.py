@@ -28,6 +28,7 @@ SECTIONS: dict[str, Callable[[int], None]] = {
     "scans": scans.print_scans,
     "compiled-scans": scans.print_compiled_scans,
     "jax-scans": scans.print_jax_scans,
+    "scan-costs": scans.print_scan_costs,
     "growth": stress.print_growth,
     "crowding": stress.print_crowding,
     "vanishing": stress.print_vanishing,

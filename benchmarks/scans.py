@@ -1,11 +1,14 @@
 """`Scan` beside the other ways to run a cell that is written in Python."""
 
 import importlib
+import itertools
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ import torch_rnn
 from benchmarks import cells, timing
 from benchmarks.timing import Job
 from benchmarks.workloads import Workload
+from torch_rnn._compiler import program
 
 WORKLOADS = [
     Workload("small", 96, 32, 8, 64),
@@ -145,4 +149,39 @@ def print_jax_scans(rounds: int) -> None:
     for kind in (cells.Lstm, cells.OriginalGru, cells.MinGru):
         problems = [Problem(kind, each) for each in WORKLOADS]
         timing.print_row([kind.__name__, *(_pair(each.ratios(_jax_jobs(each), rounds, 0.05)) for each in problems)])
+    timing.print_hardware()
+
+
+def _peak_megabytes(job: Job) -> float:
+    """Of torch's allocator, in a second call. So the engine's kept scratch is left out."""
+    job()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        job()
+    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    changes = sorted((each.start_ns(), each.nbytes()) for each in events if each.name() == "[memory]")
+    return float(max(itertools.accumulate(size for _, size in changes)) / 1e6)
+
+
+def _added_microseconds(problem: Problem, rounds: int) -> float:
+    """Beside the operator alone, with the same arguments."""
+    call = partial(problem.ours, problem.x, problem.states)
+    with mock.patch.object(program, "_SCAN_STEP", wraps=torch.ops.torch_rnn._scan_step.default) as seen:
+        call()
+    alone = partial(torch.ops.torch_rnn._scan_step.default, *seen.call_args.args, **seen.call_args.kwargs)
+    result = timing.compare(call, alone, rounds, turn_seconds=0.01)
+    return result.seconds * (1 - result.speedup) * 1e6
+
+
+def print_scan_costs(rounds: int) -> None:
+    timing.print_header("Cell", "First call, ms", "Later, µs: inference / training", "Training, MB", "The loop, MB")
+    for kind in cells.CELLS:
+        start = time.perf_counter()
+        problem = Problem(kind, Workload("frame", 1, 1, 64, 64))
+        first, training = time.perf_counter() - start, _added_microseconds(problem, rounds)
+        with torch.no_grad():
+            inference = _added_microseconds(problem, rounds)
+        large = Problem(kind, WORKLOADS[-1])
+        peaks = [_peak_megabytes(large.jobs(run)[1]) for run in (large.ours, partial(loop, large.cell))]
+        figures = f"{first * 1e3:.0f}", f"{inference:.0f} / {training:.0f}", *(f"{each:.0f}" for each in peaks)
+        timing.print_row([kind.__name__, *figures])
     timing.print_hardware()
