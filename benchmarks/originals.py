@@ -136,7 +136,8 @@ class Sru(Original):
                 content, forget, reset, *skip = matrices.permute(2, 1, 0)
                 weight_ch, bias = (each.view(2, -1, hidden)[:, side].flatten() for each in (cell.weight_c, cell.bias))
                 found.append({"weight_ih": torch.cat([forget, reset, content]), "weight_ch": weight_ch, "bias": bias})
-                found[-1].update({"weight_skip": each for each in skip})
+                if skip:
+                    found[-1]["weight_skip"] = skip[0]
         return found
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:

@@ -187,6 +187,7 @@ class Stack(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draws what the constructor draws, and forgets any running statistics."""
+        module: Any
         for module in self.scans.modules():
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()
@@ -235,7 +236,8 @@ class Stack(nn.Module):
         self, input: Any, hx: Any, lengths: Lengths, mask: Any, reset: Any
     ) -> tuple[Series, list[State], dict[str, Any]]:
         """Checks a call. Returns the input with a batch axis, each scan's first state, and the scans' keywords."""
-        weight = next(iter(self.scans)).cell.weight_ih  # type: ignore[union-attr]
+        first: Any = next(iter(self.scans))
+        weight: Tensor = first.cell.weight_ih
         self._check_input(input, weight)
         steps = {"lengths": lengths, "mask": mask, "reset": reset}
         if isinstance(input, PackedSequence):

@@ -249,14 +249,14 @@ class _LiGRUCell(Cell):
         """In training BN(W x), since it needs all tokens. Skipped ones reach neither the statistics nor a gradient."""
         if not self.norm.training:
             return x
-        tokens, flags = x.flatten(0, -2), active()
+        tokens, flags, shape = x.flatten(0, -2), active(), (*x.shape[:-1], 2 * self.hidden)
         if flags is None:
-            return self._normalised(tokens).unflatten(0, x.shape[:-1])
+            return self._normalised(tokens).view(shape)
         places = flags.flatten().nonzero()[:, 0]
         if torch.compiler.is_compiling():  # batch norm asks, and a graph cannot branch on it
             assert places.shape[0] > 1, "LiGRU: batch norm needs two tokens or more"
         u = self._normalised(tokens.index_select(0, places))
-        return u.new_zeros(tokens.shape[0], u.shape[1]).index_copy_(0, places, u).unflatten(0, x.shape[:-1])
+        return u.new_zeros(tokens.shape[0], u.shape[1]).index_copy_(0, places, u).view(shape)
 
     def like_before_steps(self, x: Tensor) -> Tensor:
         return linear(x, self.weight_ih) if self.norm.training else x
