@@ -43,7 +43,13 @@ def described(call):
 
 
 def test_every_operator_has_a_case():
-    assert sorted(CASES) == REGISTERED
+    of_steps = [
+        "_explain_step",
+        "_scan_step",
+        "_scan_step_and_save",
+        "_scan_step_backward",
+    ]  # test_step_*.py spoil these
+    assert sorted([*CASES, *of_steps]) == REGISTERED
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,6 +8,8 @@ from torch_rnn._compiler.pieces import Part, Value
 # Computing these again costs less than a trip to memory.
 CHEAP = {"neg", "abs", "sign", "relu", "add", "sub", "mul", "minimum", "maximum", "lt", "le", "eq", "ne", "where"}
 CHEAP |= {"floor", "ceil", "round", "trunc"}
+# These cost about as much, and are computed again if that needs nothing more to be saved.
+AFFORDABLE = {"tanh", "sigmoid", "exp", "div", "sqrt"}
 TRANSPARENT = ("custom", "detach")
 
 
@@ -98,6 +100,14 @@ class Kernel:
         for each in needed:
             missing = {root for root in roots_of(each) - saved if not is_free(root)}
             saved |= roots_of(each) if len(missing) <= 1 else {each}
+        for each in sorted(saved, key=lambda each: -each.number):
+            if each in self.own and each.op in AFFORDABLE:
+                found = reachable(
+                    each.args, lambda node: _values_in(node) if is_cheap(node) and node not in saved else ()
+                )
+                if all(node in saved or is_cheap(node) or is_free(node) or node.op == "number" for node in found):
+                    saved.remove(each)
+                    saved.update(filter(is_free, found))
         return saved
 
     def text(self, new_local: Callable[[int], Value], slice_of: Callable[[Value, int], str]) -> list[str]:

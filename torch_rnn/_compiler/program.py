@@ -1,6 +1,7 @@
 """A compiled cell, and what one call of it does around the engine."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch_rnn._torch import recording
 
 _SCAN_STEP = torch.ops.torch_rnn._scan_step.default
 _EXPLAIN_STEP = torch.ops.torch_rnn._explain_step.default
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def _widest_dtype(graph: Graph) -> torch.dtype:
@@ -137,14 +139,10 @@ class Program:
             results = self._run_engine([inputs[each] for each in self.input_places], states, weights, positions)  # type: ignore[index]
         else:
             results = self._run_with_torch(inputs, states, contexts, weights, positions)
-        if (
-            torch.is_grad_enabled()
-            and any(each.requires_grad for each in results)
-            and not recording.is_fake(results[0])
-        ):
+        if torch.is_grad_enabled() and any(map(_requires_grad, results)) and not recording.is_fake(results[0]):
             replay = _Replay(self, positions, len(inputs), len(states), len(contexts))
             results = list(
-                _Twice.apply(replay, *results, *inputs, *states, *contexts, *(slots[each] for each in self.slots))
+                _Twice.apply(replay, *results, *inputs, *states, *contexts, *map(slots.__getitem__, self.slots))
             )
         return list(map(_shaped, results, self.results, self.has_gradients))
 
@@ -303,7 +301,7 @@ class _Twice(torch.autograd.Function):
         context.replay = replay
         context.save_for_backward(*tensors[count:])
         context.set_materialize_grads(False)
-        return tuple(each.detach() for each in tensors[:count])
+        return tuple(map(Tensor.detach, tensors[:count]))
 
     @staticmethod
     def backward(context: Any, *seeds: Tensor | None) -> Any:

@@ -62,7 +62,7 @@ class Tracer(TorchFunctionMode):
         self.sum_over_rows: Any = None  # in a custom backward, what takes the place of a sum
         self.graph, self.rules = self.shadows.graph, Rules(self.shadows, self._pin, inputs)
         self.made: list[Tensor] = []  # alive, so that no two have had one address
-        self.is_paused = False
+        self.is_paused, self.has_gradients = False, torch.is_grad_enabled()
         self.finished_functions: set[Any] = set()  # the nodes of custom functions whose derivative is in the graph
         self._storages: dict[int, tuple[Tensor, torch.dtype]] = {}
         self._weights: dict[Any, Weight] = {}  # by the tensor's id, and by where it lies
@@ -86,7 +86,7 @@ class Tracer(TorchFunctionMode):
     def source(self, like: Tensor, level: Level, index: int) -> Tensor:
         """A stand-in for an argument, of which `like` is one row."""
         tensor = torch.zeros(self.shadows.batch, *like.shape, dtype=like.dtype)
-        has_gradient = like.requires_grad and torch.is_grad_enabled()
+        has_gradient = like.requires_grad and self.has_gradients
         node = Source(
             name=level.name.lower(),
             width=like.numel(),
@@ -141,7 +141,7 @@ class Tracer(TorchFunctionMode):
             dtype=tensor.dtype,
             shape=tensor.shape,
             slot=slot,
-            differentiable=tensor.requires_grad,
+            differentiable=tensor.requires_grad and self.has_gradients,
         )
         self.give_weight(tensor, self.graph.add(node))
         return node
