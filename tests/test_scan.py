@@ -307,8 +307,9 @@ def test_a_custom_backward_may_sum_a_weights_gradient_over_the_batch(share, is_f
     assert_as_loop(Scan(cell))
 
 
+@pytest.mark.filterwarnings("error")
 def test_an_error_in_the_cell_is_the_loops_error():
-    with pytest.raises(RuntimeError, match="cannot be multiplied"), pytest.warns(UserWarning, match="loop"):
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
         Scan(Leaky())(values(5, 2, 9), values(2, 4))
 
 

@@ -110,11 +110,11 @@ class Scan(nn.Module):
             for owner, name in reversed(compiled.notes):
                 owner[name] = results.pop()
         else:
-            self._warn_once(compiled)
             call = CellCall(self.cell, arguments)
             outputs, states = _run_cell_in_loop(call, arguments, positions)
             results = outputs + states
             self._accept_own_changes(compiled, arguments)
+            self._warn_once(compiled)  # not if the cell raised, which the trace may have met too
         return nested_results(results, call.output_tree, call.state_tree, x, self.batch_first)
 
     def _compiled_for(self, arguments: Arguments) -> tuple[Compiled | Refusal, list[Tensor]]:
