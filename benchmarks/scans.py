@@ -40,7 +40,7 @@ def torch_scan(cell: cells.Cell, x: Tensor, states: cells.States) -> Tensor:
     """torch's private prototype. Its results may not alias each other."""
     from torch._higher_order_ops.scan import scan
 
-    def step(states: cells.States, x: Tensor) -> tuple[cells.States, Tensor]:
+    def step(states: Any, x: Tensor) -> Any:  # Dynamo would evaluate a subscript here
         y, states = cell(x, states)
         return states, y.clone()
 
