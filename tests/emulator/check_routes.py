@@ -35,7 +35,7 @@ def test_compiled_training_stays_on_cudnn():
 def test_compiled_training_on_our_kernels_runs_forward_once(dtype):
     layer, x = make("LSTM", 3, 4, num_layers=2, peephole=True, dtype=dtype), values(5, 2, 3, dtype=dtype)
     results, passes, launches = traffic(lambda: outcome(compiled(layer), x))
-    assert (passes, launches) == ([], 2 * 2 * 5)
+    assert (passes, launches) == ([], 2 * (5 + 6))  # backward opens with a launch of its own
     assert_identical(results, outcome(layer, x))
 
 
@@ -72,7 +72,7 @@ def test_lengths_on_the_gpu_stay_on_cudnn_except_in_a_cuda_graph():
     with controlled(capturing=True):
         assert "CUDA graph" in torch_rnn.explain(layer, x, lengths=lengths).reason
         captured, passes, launches = traffic(lambda: outcome(layer, x, lengths=lengths))
-    assert (passes, launches) == ([], 2 * 5)
+    assert (passes, launches) == ([], 5 + 6)
     assert_close(results, captured)
 
 

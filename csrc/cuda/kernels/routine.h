@@ -122,17 +122,14 @@ class RoutineRunner {
     for (int first = 0; first < section_.loads; first += kLoadsTogether) {
       if (first % kWarp == 0) own = locate(first + lane(), section_.loads);
       Fetch<T, kIsNarrow> fetches[kLoadsTogether];
-      int slots[kLoadsTogether];
       TORCH_RNN_UNROLL(kLoadsTogether)
-      for (int each = 0; each < kLoadsTogether; ++each) {
-        const Located from = shuffle_from(own, first % kWarp + each);
-        fetches[each] = {from, unit, exists, accesses_};
-        slots[each] = from.slot;
-      }
+      for (int each = 0; each < kLoadsTogether; ++each)
+        fetches[each] = {shuffle_from(own, first % kWarp + each), unit, exists, accesses_};
       TORCH_RNN_UNROLL(kLoadsTogether)
       for (int each = 0; each < kLoadsTogether; ++each) {
         const T value = fetches[each].value(token_.storage());
-        if (first + each < section_.loads) set(slots[each], value);
+        const int slot = shuffle_from<int>(own.slot, first % kWarp + each);  // again, which spares registers
+        if (first + each < section_.loads) set(slot, value);
       }
     }
   }
