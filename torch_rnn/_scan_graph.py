@@ -29,7 +29,7 @@ _TRACED: dict[str, _Traced] = {}  # it holds no cell
 
 
 class Current:
-    """`layer._current[key]` is what a graph needs of a layer in each call: its digest, and then its tensors."""
+    """`layer._current[key]` is what a graph needs of a layer in each call: its digest, its entry, and its tensors."""
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
@@ -38,7 +38,7 @@ class Current:
         compiled, slots = self.layer._look_up(_TRACED[key].signature)
         if not isinstance(compiled, Compiled) or compiled.program is None or compiled.notes:
             return ("",)
-        return compiled.digest, *(slots[each] for each in compiled.program.slots)
+        return compiled.digest, _TRACED[key], *(slots[each] for each in compiled.program.slots)
 
 
 def _arguments(x: Any, is_packed: bool, *rest: Any) -> Arguments:
@@ -64,7 +64,9 @@ def _run(key: str, slots: tuple[Tensor, ...], given: tuple[Any, ...], steps: tup
     return program.run(arguments, dict(zip(program.slots, slots, strict=True)), arguments.positions(*steps))
 
 
-def call(layer: Any, x: Any, state: Any, context: tuple[Any, ...], lengths: Lengths, mask: Any, reset: Any) -> Any:
+def call(
+    layer: Any, x: Any, state: Any, context: tuple[Any, ...], lengths: Lengths, mask: Any, reset: Any
+) -> tuple[Any, Any]:
     """Dynamo traces this. It breaks the graph at a cell that cannot be fused."""
     if state is None:
         state = initial_state(layer.cell, x, layer.batch_first)
@@ -73,16 +75,16 @@ def call(layer: Any, x: Any, state: Any, context: tuple[Any, ...], lengths: Leng
     key, current = graph_inputs.of_module(_key_for, "_current", layer, given, layer.backend)
     if current is None:
         run = torch.compiler.disable(layer._run, reason=f"Scan: the cell is not part of the graph, because {key}")
-        return run(x, state, context, lengths, mask, reset)
+        return run(x, state, context, lengths, mask, reset)  # type: ignore[no-any-return]
     if current[0] != key.partition(" ")[0]:  # reading it makes the guard
         raise RuntimeError("Scan: the cell changed while it was traced")
     steps = layer.reverse, lengths_tensor(lengths), mask, reset
-    results = _run(key, current[1:], given, steps)
-    return nested_results(results, _TRACED[key].output_tree, _TRACED[key].state_tree, x, layer.batch_first)
+    results = _run(key, current[2:], given, steps)
+    return nested_results(results, current[1].output_tree, current[1].state_tree, x, layer.batch_first)
 
 
 def _adapt(_dynamo: Any) -> None:
-    torch.compiler.allow_in_graph(_run)  # type: ignore[no-untyped-call]
+    torch.compiler.allow_in_graph(_run)
     for name in ("__init__", "__getitem__"):  # a compiled frame calls them
         setattr(Current, name, torch.compiler.disable(getattr(Current, name)))
 
