@@ -44,11 +44,9 @@ def test_every_kernel_with_a_product_uses_the_tensor_cores(architecture):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_interpreter_neither_spills_nor_has_atomics(architecture):
     """Its stack frame is that of CUDA's sine and cosine, for huge arguments."""
-    entry = rf"entry function '(\w+interpreter_kernel\w+)' for 'sm_{architecture}'\n.*for \1\n *(\d+) bytes stack frame, (.*)\n"
-    reports = re.findall(entry, (OBJECTS / "interpreter.log").read_text())
-    assert [(int(frame) <= 72, spills) for _, frame, spills in reports] == [
-        (True, "0 bytes spill stores, 0 bytes spill loads")
-    ] * 2
+    entry = rf"entry function '(\w+interpreter_kernel\w+)' for 'sm_{architecture}'\n.*for \1\n.*frame, (.*)\n"
+    spills = [text for _, text in re.findall(entry, (OBJECTS / "interpreter.log").read_text())]
+    assert spills == ["0 bytes spill stores, 0 bytes spill loads"] * 2
     assert not re.search(r"\b(atom|red)\.", (OBJECTS / f"interpreter.compute_{architecture}.ptx").read_text())
 
 

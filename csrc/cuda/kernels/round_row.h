@@ -14,18 +14,18 @@ class RoundRow : public Token<T> {
   using Base = Token<T>;
 
  public:
-  TORCH_RNN_DEVICE RoundRow(const Round& round, int64_t row, int64_t time) : Base(round, row, time), round_(round) {}
+  TORCH_RNN_DEVICE RoundRow(const Round& round, int64_t row, int64_t time) : Base(round, row, time) {}
 
-  TORCH_RNN_DEVICE bool is_reset() const { return round_.reset != nullptr && round_.reset[Base::row()] != 0; }
+  TORCH_RNN_DEVICE bool is_reset() const { return round().reset != nullptr && round().reset[Base::row()] != 0; }
 
   // Zero for an operand that is none.
   TORCH_RNN_DEVICE T load(Operand operand, int part, int64_t unit) const {
-    return operand.array == Operand::kNone ? 0 : Base::load(round_.arrays[operand.array], operand.part + part, unit);
+    return operand.array == Operand::kNone ? 0 : Base::load(round().arrays[operand.array], operand.part + part, unit);
   }
 
   TORCH_RNN_DEVICE void store(Operand operand, int part, int64_t unit, T value) const {
     if (operand.array != Operand::kNone)
-      Base::store(round_.arrays[operand.array], operand.adds, operand.part + part, unit, value);
+      Base::store(round().arrays[operand.array], operand.adds, operand.part + part, unit, value);
   }
 
   // Calls body(part, unit) for this thread's share of an instruction.
@@ -51,7 +51,7 @@ class RoundRow : public Token<T> {
   }
 
  private:
-  const Round& round_;
+  TORCH_RNN_DEVICE const Round& round() const { return static_cast<const Round&>(Base::tokens()); }
 };
 
 }  // namespace torch_rnn::cuda

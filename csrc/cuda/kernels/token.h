@@ -56,6 +56,9 @@ class Token {
   TORCH_RNN_DEVICE static int64_t first_unit() { return block_y() * block_threads() + thread_index(); }
   TORCH_RNN_DEVICE static int64_t unit_distance() { return grid_y() * block_threads(); }
 
+ protected:
+  TORCH_RNN_DEVICE const Tokens& tokens() const { return tokens_; }
+
  private:
   const Tokens& tokens_;
   const int64_t row_;
