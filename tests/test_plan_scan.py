@@ -100,7 +100,8 @@ def test_a_plan_and_its_stream_give_what_the_loop_gives(name):
 @pytest.mark.parametrize("seed", SEEDS[::8])
 @torch.no_grad()
 def test_random_cells(seed):
-    check_cell(Scan(RandomCell(seed).double()), "cpu", 1e-9)
+    plan, x, state = check_cell(Scan(RandomCell(seed).double()), "cpu", 1e-9)
+    assert_same(stored_and_loaded(plan).run(x, state), plan.run(x, state))
 
 
 @pytest.mark.parametrize("kind", [GruD, Augru, Janet])
@@ -251,6 +252,15 @@ def test_inputs_and_outputs_of_any_dtype_and_any_strides():
         plan.run(x, out=out | {"again": out["h"]})
     with pytest.raises(TypeError, match=r"input\[3\] must be None, as in the example, got 1"):
         plan.run((*x[:3], 1))
+
+
+def test_outputs_that_do_not_depend_on_the_state():
+    x, h, counts = torch.randn(3, 2, 4), torch.randn(2, 4), torch.full((3, 2), 2**60 + 1)
+    scan = Scan(lambda x, h, c: ((x, x.exp()[:, 1:] > 1, c.sum(1), torch.ones_like(h)), h + x))
+    plan = stored_and_loaded(Plan(scan, 2, 3, example=(x, h, -h)))
+    assert_same(plan.run(x, h, lengths=[3, 1]), scan(x, h, -h, lengths=[3, 1]), 1e-6)
+    plan = Plan(Scan(lambda x, h: (x[1], h + x[0])), 2, 3, example=((x, counts), h))
+    assert plan.run((x, counts))[0].equal(counts)
 
 
 def test_a_cell_that_reads_no_input():

@@ -1,5 +1,6 @@
 """From a scan and an example of its arguments to the entries of a plan, which docs/deployment.md lists."""
 
+import copy
 import itertools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -13,8 +14,9 @@ from torch_rnn import _C
 from torch_rnn._calls import as_state
 from torch_rnn._cell_calls import Arguments, Tree, initial_state
 from torch_rnn._compiler.evaluation import Evaluation, Weights
-from torch_rnn._compiler.graph import Columns, Level, Node, Opaque, Refusal, Source, Weight
+from torch_rnn._compiler.graph import Columns, Level, Node, Opaque, Operand, Pointwise, Refusal, Source, Weight
 from torch_rnn._compiler.program import Program, _Tokens
+from torch_rnn._compiler.sorting import is_integer
 from torch_rnn._compiler.stand_ins import has_values
 from torch_rnn._loop import Positions
 from torch_rnn._stack import Stack
@@ -99,6 +101,34 @@ class TorchShare:
         ]
 
 
+def _with_outputs_in_engine(program: Program, device: torch.device) -> Program:
+    """A scan leaves to torch each output that does not depend on the state. A plan would then need Python.
+
+    Integers stay with torch, since a float may not hold them.
+    """
+    if None not in program.output_places or program.sorting.after:
+        return program
+    graph = copy.copy(program.graph)
+    vars(graph).update({name: copy.copy(value) for name, value in vars(graph).items()})
+    for index, (columns, like) in enumerate(zip(graph.outputs, program.results, strict=False)):
+        if program.output_places[index] is None and not is_integer(like.dtype):
+            node = Pointwise(
+                name="_to_copy",
+                width=len(columns),
+                dtype=like.dtype,
+                operands=(columns,),
+                level=Level.STATE,
+                operator=torch.ops.aten._to_copy.default,
+                arguments={"self": Operand(0)},
+            )
+            graph.outputs[index] = graph.add(node).columns
+    try:
+        (whole := Program(graph, program.results, False)).backend_on(device)
+    except Refusal:  # the step has grown past a limit
+        return program
+    return whole
+
+
 class _Wiring:
     """The entries that feed a step without torch. See csrc/plan/wiring.h."""
 
@@ -112,7 +142,7 @@ class _Wiring:
                 nodes = program.graph.nodes_in(columns)
                 if late := next((program.sorting.after[each] for each in nodes if each in program.sorting.after), None):
                     raise Refusal(f"torch computes {late.name} after the steps", late.where)
-                raise Refusal("torch computes an output that does not depend on the state", nodes[0].where)
+                raise Refusal("torch computes an output from the input alone", nodes[0].where)
         for index, columns in enumerate(program.step.inputs):
             for number, piece in enumerate(self._pieces(columns)):
                 self.entries[f"feed.{index}.{number}"] = piece
@@ -190,7 +220,8 @@ class FrozenScan:
                 f"Plan: the example's context is frozen, so it must have batch_size rows, {batch_size}, "
                 f"or one for all, got {rows}"
             )
-        program, self.device = compiled.program, arguments.inputs[0].device
+        self.device = arguments.inputs[0].device
+        program = _with_outputs_in_engine(compiled.program, self.device)
         weights = Weights(program.graph, slots, self.device)
         self.dtype = program.dtype
         self.entries: dict[str, Any] = {

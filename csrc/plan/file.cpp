@@ -68,15 +68,26 @@ Header checked_header(std::string_view first, uint64_t size) {
   return header;
 }
 
+// Over a null base it only measures.
 class Writer {
  public:
+  explicit Writer(char* base) : base_(base) {}
+
+  uint64_t write(const Entries& entries) && {
+    for (const auto& [name, value] : entries) entry(name, value);
+    return bytes_;
+  }
+
+ private:
   void entry(const std::string& name, const c10::IValue& value) {
     word(name);
     if (value.isString()) {
       array("text", {std::ssize(value.toStringRef())}, value.toStringRef());
     } else if (value.isTensor()) {
-      const Tensor dense = value.toTensor().cpu().contiguous();
-      array(short_name(dense.scalar_type()), dense.sizes(), view_of(dense));
+      const Tensor& tensor = value.toTensor();
+      array(short_name(tensor.scalar_type()), tensor.sizes(), {});
+      if (base_ != nullptr) std::ranges::copy(view_of(tensor.cpu().contiguous()), base_ + bytes_);
+      bytes_ += tensor.nbytes();
     } else if (value.isIntList()) {
       array("int64", {std::ssize(value.toListRef())}, {});
       for (const int64_t each : value.toIntVector()) number(each);
@@ -86,25 +97,30 @@ class Writer {
     }
   }
 
-  std::string bytes;
+  void append(std::string_view values) {
+    if (base_ != nullptr) std::ranges::copy(values, base_ + bytes_);
+    bytes_ += values.size();
+  }
 
- private:
   template <class Number>
   void number(Number value) {
-    bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
+    append({reinterpret_cast<const char*>(&value), sizeof(value)});
   }
 
   void word(std::string_view text) {
     number(static_cast<uint8_t>(text.size()));
-    bytes.append(text);
+    append(text);
   }
 
   void array(std::string_view type, at::IntArrayRef sizes, std::string_view values) {
     word(type);
     number(static_cast<uint8_t>(sizes.size()));
     for (const int64_t size : sizes) number(size);
-    bytes.append(values);
+    append(values);
   }
+
+  char* base_;
+  uint64_t bytes_ = 0;
 };
 
 class Reader {
@@ -131,7 +147,7 @@ class Reader {
   template <class Number>
   static Number number_in(std::string_view bytes) {
     Number value{};
-    std::memcpy(&value, bytes.data(), sizeof(value));
+    std::memcpy(&value, bytes.data(), std::min(bytes.size(), sizeof(value)));
     return value;
   }
 
@@ -238,14 +254,13 @@ class File {
 }  // namespace
 
 Tensor encode(const Entries& entries) {
-  Writer writer;
-  for (const auto& [name, value] : entries) writer.entry(name, value);
-  Header header{{}, kVersion, checksum_of(writer.bytes), sizeof(Header) + writer.bytes.size()};
-  std::ranges::copy(kMagic, header.magic.begin());
-  Tensor bytes = at::empty({static_cast<int64_t>(header.bytes)}, at::kByte);
+  const uint64_t size = sizeof(Header) + Writer(nullptr).write(entries);
+  Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::kByte);
   auto* const to = static_cast<char*>(bytes.mutable_data_ptr());
+  Writer(to + sizeof(Header)).write(entries);
+  Header header{{}, kVersion, checksum_of(view_of(bytes).substr(sizeof(Header))), size};
+  std::ranges::copy(kMagic, header.magic.begin());
   std::memcpy(to, &header, sizeof(header));
-  std::ranges::copy(writer.bytes, to + sizeof(header));
   return bytes;
 }
 

@@ -66,12 +66,20 @@ void Nesting::flatten(const char* title, const char* name, py::handle value, Cal
   }
 }
 
-py::object Nesting::filled(at::TensorList& rest) const {
+at::TensorList Nesting::tensors_in(const char* title, const char* name, py::handle value,
+                                   CallList<Tensor>& room) const {
+  if (kind_ == Kind::kTensor && THPVariable_Check(value.ptr())) return {&THPVariable_Unpack(value.ptr()), 1};
+  flatten(title, name, value, room);
+  return room;
+}
+
+py::object Nesting::filled(std::span<Tensor>& rest) const {
   if (kind_ == Kind::kConstant) return example_;
   if (kind_ == Kind::kTensor) {
-    const Tensor& tensor = rest.front();
-    rest = rest.slice(1);
-    return py::cast(tensor);
+    PyObject* const wrapped = THPVariable_Wrap(std::move(rest.front()));
+    if (wrapped == nullptr) throw py::error_already_set();
+    rest = rest.subspan(1);
+    return py::reinterpret_steal<py::object>(wrapped);
   }
   if (kind_ == Kind::kDict) {
     py::object dict = example_.attr("copy")();  // of its type, and in its order

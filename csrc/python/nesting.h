@@ -1,6 +1,8 @@
 // Between Python's nested tuples, lists and dicts and a flat list of their tensors.
 #pragma once
 
+#include <span>
+
 #include "plan/signature.h"
 #include "python/values.h"
 
@@ -17,8 +19,11 @@ class Nesting {
   // Appends the tensors of a value, or raises if it is nested otherwise. A list may stand for a tuple.
   void flatten(const char* title, const char* name, py::handle value, CallList<Tensor>& tensors) const;
 
-  // Takes its tensors from the front of `rest`.
-  py::object filled(at::TensorList& rest) const;
+  // The same as a list, which is `room` or the value's own tensor, since a second reference takes the GIL.
+  at::TensorList tensors_in(const char* title, const char* name, py::handle value, CallList<Tensor>& room) const;
+
+  // Moves its tensors from the front of `rest`.
+  py::object filled(std::span<Tensor>& rest) const;
 
   // Of each tensor, such as "[0]['h']".
   void add_paths(std::vector<std::string>& paths) const;

@@ -23,7 +23,14 @@ struct Nestings {
     for (const py::handle each : value) tensors.push_back(tensor_of(title, name, each));
   }
 
-  py::object state_of(at::TensorList tensors) const { return state ? state->filled(tensors) : as_state(tensors); }
+  py::object state_of(std::span<Tensor> tensors) const {
+    if (state) return state->filled(tensors);
+    const Nesting& one = output;  // of a layer, a single tensor
+    if (tensors.size() == 1) return one.filled(tensors);
+    const py::tuple all(tensors.size());
+    for (size_t index = 0; !tensors.empty(); ++index) all[index] = one.filled(tensors);
+    return all;
+  }
 };
 
 struct PythonPlan {
@@ -119,10 +126,8 @@ struct FlatCall {
            py::handle out)
       : call{.mask = optional_tensor(title, "mask", mask), .reset = optional_tensor(title, "reset", reset)} {
     refuse_tracing(title);
-    nestings.input.flatten(title, "input", input, inputs);
-    if (!out.is_none()) nestings.output.flatten(title, "out", out, outputs);
-    call.inputs = inputs;
-    call.out = outputs;
+    call.inputs = nestings.input.tensors_in(title, "input", input, inputs);
+    if (!out.is_none()) call.out = nestings.output.tensors_in(title, "out", out, outputs);
   }
 
   CallList<Tensor> inputs, outputs;
@@ -137,8 +142,8 @@ py::tuple run_plan(const PythonPlan& self, py::handle input, py::handle hx, py::
   if (!hx.is_none()) self.nestings->flatten_state(kTitle, "hx", hx, states);
   flat.call.hx = states;
   flat.call.lengths = optional_tensor(kTitle, "lengths", lengths);
-  const Tensors results = without_gil([&] { return self.plan.run(flat.call); });
-  at::TensorList rest = results;
+  Tensors results = without_gil([&] { return self.plan.run(flat.call); });
+  std::span<Tensor> rest = results;
   const py::object output = self.nestings->output.filled(rest);
   return py::make_tuple(out.is_none() ? py::handle(output) : out, self.nestings->state_of(rest));
 }
@@ -156,7 +161,7 @@ PyObject* run_stream(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_
     const py::gil_scoped_release released;
     fresh = self.stream(flat.call);
   }
-  at::TensorList rest = fresh;
+  std::span<Tensor> rest = fresh;
   return out.is_none() ? self.nestings->output.filled(rest).release().ptr() : out.inc_ref().ptr();
   END_HANDLE_TH_ERRORS
 }
@@ -182,7 +187,11 @@ void bind_plans(py::module_& module) {
       {}};
   if (PyModule_AddFunctions(module.ptr(), functions) != 0) throw py::error_already_set();
   py::class_<PythonStream>(module, "Stream")
-      .def("state", [](const PythonStream& self) { return self.nestings->state_of(self.stream.state()); })
+      .def("state",
+           [](const PythonStream& self) {
+             Tensors state = self.stream.state();
+             return self.nestings->state_of(state);
+           })
       .def("set_state", set_state)
       .def("reset",
            [](PythonStream& self, py::handle rows) { self.stream.reset(optional_tensor("Stream", "rows", rows)); })
