@@ -101,6 +101,15 @@ def test_like_layers_share_a_graph_and_keep_their_own_weights():
     assert counter.frame_count == 1
 
 
+def test_a_graph_may_hold_several_scans():
+    first, second, x, h = Scan(Leaky()), Scan(nn.GRUCell(4, 4).double()), values(5, 2, 3), values(2, 4)
+
+    def run(x):
+        return second(first(x, h)[0], h)
+
+    assert_close(torch.compile(run, fullgraph=True, backend="eager")(x), run(x))
+
+
 def test_a_change_within_the_compiled_function_breaks_the_graph_and_takes_effect():
     layer, x, h = Scan(Leaky(), backend="cpu"), values(5, 2, 3), values(2, 4)
 
@@ -178,7 +187,7 @@ def test_the_meta_device_gives_shapes_and_the_layer_can_leave_it():
     (_, y), state = layer(tokens, None, goal, 0.5, mask=tokens == 0)
     y.sum().backward()
     assert (y.shape, state["h"].shape, layer.cell.goal.weight.grad.device.type) == ((5, 2, 4), (2, 4), "meta")
-    assert y.grad_fn is not None and torch_rnn.explain(layer, tokens, None, goal, 0.5).backend != "loop"
+    assert torch_rnn.explain(layer, tokens, None, goal, 0.5).backend != "loop"
     twin, tokens, goal = Reader(), torch.randint(9, (5, 2)), torch.randn(2, 6)
     layer.to_empty(device="cpu").cell.load_state_dict(twin.state_dict())
     expected = loop(twin, tokens, twin.initial_state(tokens[0]), goal, 0.5)

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import functools
+import gc
 import hashlib
 import sys
 import threading
@@ -25,6 +26,8 @@ from torch_rnn._compiler.watcher import Watcher
 from torch_rnn._torch import recording
 
 PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61)
+_FIELDS = """name width dtype operands arguments keywords shape constant epsilon draw slot index groups blocks matrix
+bias gain shift shares result"""
 _LOCK = threading.RLock()  # a trace may change a cell for a moment
 
 # A dict, such as a module's attributes, and its key, to which each step assigns a tensor that no later step reads.
@@ -91,11 +94,15 @@ class _Compiler:
     def watching(self, tracer: Tracer) -> Iterator[None]:
         dtype = self.signature.autocast
         with torch.autocast("cpu", dtype, dtype is not None, False), recording.operator_mode(tracer.handle), tracer:
+            collects = gc.isenabled()
+            gc.disable()  # its callbacks and finalizers would pass for the cell's code
             sys.setprofile(Watcher(tracer))
             try:
                 yield
             finally:
                 sys.setprofile(None)
+                if collects:
+                    gc.enable()
 
     def trace(self, batch: int, after: _Trace | None = None) -> _Trace:
         """`after` is the step before, whose notes this one finds."""
@@ -175,9 +182,7 @@ def _changes(what: str, cell: Any) -> Refusal:
 
 def _outline(graph: Graph) -> list[Any]:
     """All of a graph that another batch size, or another cell, could change."""
-    fields = "name", "width", "dtype", "operands", "arguments", "keywords", "shape", "constant", "epsilon", "draw"
-    fields += "slot", "index", "groups", "blocks", "matrix", "bias", "gain", "shift", "shares", "result"
-    plain = [[getattr(node, name, None) for name in fields] for node in graph.nodes]
+    plain = [[getattr(node, name, None) for name in _FIELDS.split()] for node in graph.nodes]
     for function in (getattr(node, "function", None) for node in graph.nodes):
         if isinstance(function, types.FunctionType):
             plain.append([function.__defaults__, *(each.cell_contents for each in function.__closure__ or ())])
@@ -216,14 +221,17 @@ def compile_cell(cell: Any, signature: Signature) -> Compiled:
                 if guards.obstacle:
                     raise guards.obstacle
                 program = Program(trace.graph, trace.results, signature.autocast is not None)
-                backend = program.backend_on(signature.device)
             except (Refusal, Exception) as error:
                 refusal = error if isinstance(error, Refusal) else _as_refusal(error)
                 return Compiled(
                     guards.frozen(), signature, refusal=Refusal(refusal.reason, refusal.where or _place_of(cell))
                 )
-            return Compiled(
-                guards.frozen(trace.notes), signature, program, trace.call, notes=trace.notes, backend=backend
-            )
+            return Compiled(guards.frozen(trace.notes), signature, program, trace.call, notes=trace.notes)
 
-        return pool.submit(contextvars.copy_context().run, work).result()
+        compiled = pool.submit(contextvars.copy_context().run, work).result()
+    try:  # on the caller's stream
+        if compiled.program is not None:
+            compiled.backend = compiled.program.backend_on(signature.device)
+    except Refusal as refusal:
+        compiled.refusal = Refusal(refusal.reason, _place_of(cell))
+    return compiled

@@ -1,0 +1,134 @@
+"""Runs a `torch_rnn.Scan` while either exporter traces it."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.overrides import TorchFunctionMode
+
+from torch_rnn._calls import is_jit_tracing
+from torch_rnn._cell_calls import Arguments, Tree, nested_results
+from torch_rnn._compiler.compiling import Compiled
+from torch_rnn._compiler.graph import Refusal
+from torch_rnn._library import operators
+from torch_rnn._torch import dispatcher, exporters, recording, tracer
+from torch_rnn.onnx._scan import to_torchscript
+from torch_rnn.onnx._scan.translation import PACKED, call_of
+
+if TYPE_CHECKING:
+    from torch_rnn.scan import Scan
+
+_KEYWORDS = ("lengths", "mask", "reset")
+
+
+def unrolling_error(refusal: Refusal) -> NotImplementedError:
+    return NotImplementedError(
+        f"Scan: cannot export to ONNX as a Scan node, because {refusal}. With backend='loop' the default exporter "
+        "unrolls the cell, for one length only"
+    )
+
+
+def _uniform(like: Tensor, low: float = 0, high: float = 1) -> Tensor:
+    return torch.rand_like(like) * (high - low) + low
+
+
+# A scan fills its noise in place. ONNX has only the two plainest draws, and the exporters only know them as these.
+_DRAWS: dict[Any, Callable[..., Tensor]] = {
+    Tensor.uniform_: _uniform,
+    Tensor.normal_: lambda like, mean=0, deviation=1: torch.randn_like(like) * deviation + mean,
+    Tensor.bernoulli_: lambda like, chance: _uniform(like) < chance,
+    Tensor.exponential_: lambda like, rate=1: _uniform(like).clamp(min=torch.finfo(like.dtype).tiny).log() / -rate,
+}
+
+
+class _PlainNoise(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in _DRAWS or kwargs:
+            return function(*args, **kwargs or {})
+        return _DRAWS[function](args[0].float(), *args[1:]).to(args[0].dtype)
+
+
+class _AsNodes(TorchFunctionMode):
+    """Takes the place of the operators that the TorchScript exporter does not know."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is operators._scan_step.default:
+            return to_torchscript.run(call_of(dispatcher.named_arguments(function, args, kwargs)))
+        if function in (operators._checked_lengths, operators._checked_lengths.default):
+            with tracer.untraced():
+                function(*args, **kwargs)
+            return args[0]
+        return exporters.known_to_torchscript(function)(*args, **kwargs)
+
+
+def _compiled(layer: "Scan", arguments: Arguments) -> tuple[Compiled, list[Tensor]]:
+    if layer.backend == "loop":
+        raise unrolling_error(Refusal("backend='loop' asks for a loop"))
+    with tracer.untraced():
+        found, slots = layer._look_up(arguments.signature())
+    if isinstance(found, Refusal):
+        raise unrolling_error(found)
+    if found.notes:
+        raise unrolling_error(Refusal(f"the cell assigns {found.notes[0][1]!r}, which a traced graph cannot"))
+    if found.program is not None and found.program.graph.changes_weights:  # a change through a view would be lost
+        raise NotImplementedError("Scan: dynamo=False cannot export a cell that changes a copy of a weight in place")
+    return found, slots
+
+
+def _run_padded(layer: "Scan", x: Any, state: Any, context: tuple[Any, ...], flags: dict[str, Any]) -> tuple[Any, Any]:
+    with torch.no_grad(), warnings.catch_warnings():
+        # Our checks of sizes hold for the example, and leave nothing in the graph.
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch_rnn\.")  # type: ignore[attr-defined]
+        with _AsNodes():
+            arguments, positions = layer._prepare(x, state, context, **flags)
+        compiled, slots = _compiled(layer, arguments)
+        assert compiled.program is not None
+        assert compiled.call is not None
+        with _AsNodes(), _PlainNoise():
+            results = compiled.program.run(arguments, slots, positions)
+    return nested_results(results, compiled.call.output_tree, compiled.call.state_tree, x, layer.batch_first)
+
+
+def _run_packed(
+    layer: "Scan", x: PackedSequence, state: Any, context: tuple[Any, ...], flags: dict[str, Any]
+) -> tuple[Any, Any]:
+    """ONNX has no packed form. The exporter cancels our padding and packing against the model's own."""
+    if flags["lengths"] is not None:
+        raise ValueError("Scan: lengths must be None for packed input, which has its own")
+
+    def ordered(tensor: Tensor, order: Tensor | None, axis: int = 1) -> Tensor:
+        return tensor if order is None else tensor.index_select(axis, order)
+
+    def turned(tensor: Tensor) -> Tensor:
+        return tensor.transpose(0, 1) if layer.batch_first else tensor
+
+    padded, lengths = pad_packed_sequence(PackedSequence(x.data, x.batch_sizes))
+    flags = flags | {"lengths": ordered(lengths, x.unsorted_indices, 0)}
+    y, state = _run_padded(layer, turned(ordered(padded, x.unsorted_indices)), state, context, flags)
+    outputs: list[Tensor] = []
+    tree = Tree(y, outputs)
+    packed = [pack_padded_sequence(ordered(turned(each), x.sorted_indices), lengths) for each in outputs]
+    return tree.filled([PackedSequence(*each[:2], *x[2:]) for each in packed]), state  # type: ignore[misc]
+
+
+def run_exported(layer: "Scan", x: Any, state: Any, context: tuple[Any, ...], *flags: Any) -> tuple[Any, Any]:
+    """`flags` are lengths, mask and reset. The default exporter translates the operator later."""
+    if not is_jit_tracing():
+        if isinstance(x, PackedSequence) and recording.is_fake(x.data):
+            raise NotImplementedError(f"{PACKED}, or use dynamo=False")
+        with _PlainNoise() if recording.is_faking() else contextlib.nullcontext():  # or it is another thread's call
+            return layer._run(x, state, context, *flags)
+    if exporters.is_exported_itself(layer):
+        # The exporter adds the keywords by position, and one fewer for each argument of context after the first.
+        context, flags = context[: -len(_KEYWORDS)], context[-len(_KEYWORDS) :]
+        if context and any(each is not None for each in flags):
+            raise NotImplementedError(
+                "Scan: dynamo=False cannot tell a bare Scan's context from its keywords; export a module that calls it"
+            )
+    run = _run_packed if isinstance(x, PackedSequence) else _run_padded
+    return run(layer, x, state, context, dict(zip(_KEYWORDS, flags, strict=True)))
