@@ -118,8 +118,8 @@ def _with_outputs_in_engine(program: Program, device: torch.device) -> Program:
                 dtype=like.dtype,
                 operands=(columns,),
                 level=Level.STATE,
-                operator=torch.ops.aten._to_copy.default,
-                arguments={"self": Operand(0)},
+                operator=torch.clone,
+                arguments={"input": Operand(0)},
             )
             graph.outputs[index] = graph.add(node).columns
     try:

@@ -147,7 +147,7 @@ class Reader {
   template <class Number>
   static Number number_in(std::string_view bytes) {
     Number value{};
-    std::memcpy(&value, bytes.data(), std::min(bytes.size(), sizeof(value)));
+    bytes.copy(reinterpret_cast<char*>(&value), sizeof(value));
     return value;
   }
 

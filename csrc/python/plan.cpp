@@ -27,7 +27,7 @@ struct Nestings {
     if (state) return state->filled(tensors);
     const Nesting& one = output;  // of a layer, a single tensor
     if (tensors.size() == 1) return one.filled(tensors);
-    const py::tuple all(tensors.size());
+    py::tuple all(tensors.size());
     for (size_t index = 0; !tensors.empty(); ++index) all[index] = one.filled(tensors);
     return all;
   }
