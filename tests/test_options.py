@@ -58,7 +58,7 @@ def test_a_functions_signature_has_the_tables_options(module):
 def test_a_new_cell_gets_only_the_options_that_wrap_any_cell():
     assert set(_C.option_names("new", False)) == {
         *("backend", "bias", "num_layers", "bidirectional", "reverse", "batch_first"),
-        *("dropout", "zoneout", "weight_dropout", "recurrent_dropout"),
+        *("dropout", "zoneout", "weight_dropout", "recurrent_dropout", "recompute"),
     }
 
 

@@ -23,7 +23,7 @@ _OURS: dict[type[nn.Module], type[Recurrent]] = {
     nn.RNNCell: cells.RNNCell,
 }
 _STOCK: dict[type[nn.Module], type[nn.Module]] = {ours: stock for stock, ours in _OURS.items()}
-_WITHOUT_EFFECT = ("backend", "forget_bias")  # on what a module with its present weights computes
+_WITHOUT_EFFECT = ("backend", "forget_bias", "recompute")  # on what a module with its present weights computes
 
 
 def _set_class(module: nn.Module, new: type[nn.Module]) -> None:

@@ -42,7 +42,7 @@ def _backward(
     first_wanted = next((index for index, flag in enumerate(wanted) if flag), len(wanted))
     lowest = max(first_wanted - 1 - len(hx), 0) // per_layer
 
-    total = 0 if saved else _forward(input, hx, weights)
+    total = 0 if saved and not options.get("recompute") else _forward(input, hx, weights)
     for index in range(lowest * per_layer, len(weights)):
         cost = _per_token(weights[index])
         total += tokens * cost * wants_weights[index]

@@ -36,6 +36,7 @@ class LayerOptions(CellOptions, total=False):
     zoneout: float
     weight_dropout: float
     recurrent_dropout: float
+    recompute: bool
 
 
 class Default:

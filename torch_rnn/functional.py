@@ -36,6 +36,7 @@ class _Keywords(TypedDict, total=False):
     zoneout: float
     weight_dropout: float
     recurrent_dropout: float
+    recompute: bool
     layer_norm: bool
     activations: _calls.Activations | None
     clip: float | None

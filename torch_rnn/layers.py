@@ -30,6 +30,7 @@ class _Layer(_module.Recurrent, tracer.RearrangesTracedCalls, WeightList):
     zoneout: float
     weight_dropout: float
     recurrent_dropout: float
+    recompute: bool
 
     def _set_up(
         self,

@@ -46,6 +46,7 @@ std::vector<Argument> declare_arguments() {
       {"proj_size", &Options::proj_size, kStackOption, {"lstm"}},
       {"reset_after", &Options::reset_after, kStepOption, {"gru"}},
       {"nonlinearity", &Options::nonlinearity, kStepOption, {"rnn", "indrnn"}},
+      {"recompute", &Options::recompute, kStackOption},
   };
 }
 

@@ -19,6 +19,7 @@ constexpr const char* kOwnKernels = "_kernels";
 struct Options : LayerOptions {
   bool return_output = true;
   bool return_states = false;
+  bool recompute = false;
 
   // Only the public operators read these, `batch_first` and the dropout rates. Engines get time-major tensors and
   // ready masks.

@@ -40,6 +40,13 @@ struct Work {
     const int64_t weight = index - 1 - std::ssize(tensors.hx), weights = std::ssize(tensors.weights);
     return weight <= 0 || weights == 0 ? 0 : weight / (weights / description->layers);
   }
+
+  // The lowest that any of the defined ones among these gradients bears on.
+  int64_t lowest_layer_for(at::TensorList grads) const {
+    const int64_t first = std::ranges::find_if(grads, &Tensor::defined) - grads.begin();
+    const at::TensorList of_side_inputs = grads.slice(1 + tensors.hx.size() + tensors.weights.size());
+    return std::ranges::any_of(of_side_inputs, &Tensor::defined) ? 0 : lowest_layer(first);
+  }
 };
 
 // Each thread keeps the last few hundred, so this is cheap enough for every call.

@@ -100,9 +100,7 @@ class Stack {
     for (const Tensor& state : grads.slice(1, states_)) prepare_states(state);
     for (const Tensor& weight : weight_grads) prefer_huge_pages_for(weight);
     for (const Tensor& sequence : side_grads) prepare_token_rows(sequence);
-    const int64_t lowest = std::ranges::any_of(side_grads, &Tensor::defined)
-                               ? 0
-                               : work_.lowest_layer(std::ranges::find_if(grads, &Tensor::defined) - grads.begin());
+    const int64_t lowest = work_.lowest_layer_for(grads);
 
     Tensor output = work_.returns_output ? with_dense_or_constant_rows(given.front()) : Tensor();
     for (int64_t index = stack_.layers - 1; index >= lowest; --index) {

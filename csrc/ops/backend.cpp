@@ -63,7 +63,11 @@ const char* obstacle_for(Engine engine, const Call& call) {
 
 Choice choose_engine(const Call& call, Caller caller) {
   const std::string& wanted = call.options.backend;
-  if (wanted == "composite") return {Engine::kComposite, "backend='composite' asks for it"};
+  if (wanted == "composite") {
+    TORCH_CHECK(!call.options.recompute, call.options.title(),
+                ": backend='composite' cannot run: it cannot take recompute=True");
+    return {Engine::kComposite, "backend='composite' asks for it"};
+  }
   if (wanted != "auto" && wanted != kOwnKernels) {
     const Engine engine = wanted == "cpu"          ? Engine::kCpu
                           : wanted == "cudnn"      ? Engine::kCudnn

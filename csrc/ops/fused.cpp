@@ -48,7 +48,9 @@ void settle_engine(Job& job, bool trains, bool may_measure) {
 }
 
 void scan(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  Job job(pop_call(op, *stack));
+  Call call = pop_call(op, *stack);
+  call.options.recompute = false;  // nothing is saved, so it bars no engine
+  Job job(std::move(call));
   settle_engine(job, false, true);
   stack->emplace_back(job.forward(nullptr));
 }

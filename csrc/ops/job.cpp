@@ -3,11 +3,9 @@
 #include <ATen/ops/empty.h>
 
 #include "composite/engine.h"
-#include "cpu/engine.h"
 #include "cuda/cudnn.h"
 #include "cuda/persistent.h"
 #include "cuda/stepwise.h"
-#include "step/program.h"
 
 namespace torch_rnn {
 namespace {
@@ -15,14 +13,15 @@ namespace {
 Tensor allocate(const Job& job, c10::SymIntArrayRef shape) { return at::empty_symint(shape, job.call.input.options()); }
 
 cuda::LayerRunner runner_of(const Job& job) {
+  if (job.engine == Engine::kCpu) return nullptr;
   if (job.trial_runner != nullptr) return job.trial_runner;
   return job.engine == Engine::kStepwise ? cuda::run_stepwise : cuda::run_persistent;
 }
 
-std::array<Shape, 2> saved_shapes(const Call& call, const Description& stack) {
-  const auto value_bytes = static_cast<int64_t>(c10::elementSize(record_dtype(call)));
-  return {around_positions(call, {stack.scans()}, {step::record_size(stack.first(), value_bytes)}),
-          around_positions(call, {stack.layers - 1}, {stack.directions * stack.output_units()})};
+OwnKernels kernels_of(const Job& job) { return {runner_of(job), job.call.options.recompute}; }
+
+std::array<Shape, 2> saved_shapes(const Job& job) {
+  return kernels_of(job).saved_shapes(job.call, *job.work().description);
 }
 
 Tensors forward_fused(const Job& job, Tensors* saved) {
@@ -30,18 +29,14 @@ Tensors forward_fused(const Job& job, Tensors* saved) {
   for (const Shape& shape : job.result_shapes()) results.push_back(allocate(job, shape));
   if (saved != nullptr) *saved = job.allocate_saved();
   const Saved kept = saved != nullptr ? Saved{saved->front(), saved->back()} : Saved{};
-  if (job.engine != Engine::kCpu) {
-    cuda::forward(runner_of(job), job.work(), results, kept);
-  } else if (!job.call.input.is_meta()) {
-    cpu::forward(job.work(), results, kept);
-  }
+  if (!job.call.input.is_meta()) kernels_of(job).forward(job.work(), results, kept);
   return results;
 }
 
 Tensors backward_fused(const Job& job, Tensors saved, const Tensors& result_grads, const std::vector<bool>& wanted) {
   if (saved.empty()) forward_fused(job, &saved);
   const Checker check = checker_for(job.call);
-  const auto shapes = saved_shapes(job.call, *job.work().description);
+  const auto shapes = saved_shapes(job);
   TORCH_CHECK(saved.size() == shapes.size(), check.title(), ": saved must hold ", shapes.size(),
               " tensors or none, got ", saved.size());
   check.shape({"saved", 0}, saved[0], shapes[0], "as forward left it");
@@ -54,11 +49,7 @@ Tensors backward_fused(const Job& job, Tensors saved, const Tensors& result_grad
   for (size_t index = 0; index < grads.size(); ++index) {
     if (wanted[index]) grads[index] = allocate(job, arguments[index].sym_sizes());
   }
-  if (job.engine != Engine::kCpu) {
-    cuda::backward(runner_of(job), job.work(), {saved[0], saved[1]}, result_grads, grads);
-  } else if (!job.call.input.is_meta()) {
-    cpu::backward(job.work(), {saved[0], saved[1]}, result_grads, grads);
-  }
+  if (!job.call.input.is_meta()) kernels_of(job).backward(job.work(), {saved[0], saved[1]}, result_grads, grads);
   return grads;
 }
 
@@ -85,7 +76,7 @@ std::vector<Shape> Job::result_shapes() const {
 }
 
 Tensors Job::allocate_saved() const {
-  const auto [records, layer_inputs] = saved_shapes(call, *work().description);
+  const auto [records, layer_inputs] = saved_shapes(*this);
   return {at::empty_symint(records, call.input.options().dtype(record_dtype(call))), allocate(*this, layer_inputs)};
 }
 

@@ -4,17 +4,10 @@
 
 #include <functional>
 
-#include "common/work.h"
-#include "cuda/stack.h"
 #include "ops/backend.h"
-#include "ops/checks.h"
+#include "ops/own_kernels.h"
 
 namespace torch_rnn {
-
-// Of what our own kernels save for each token.
-inline at::ScalarType record_dtype(const Operands& call) {
-  return call.input.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-}
 
 struct Job {
   // Checks the call, values included, and takes the fixed rule's engine.

@@ -169,6 +169,24 @@ void copy_what_torch_would_not_save(Call& call) {
   }
 }
 
+bool trains(const Call& call) {
+  return at::GradMode::is_enabled() && std::ranges::any_of(call.differentiable(), &Tensor::requires_grad);
+}
+
+// `recompute` bars no engine from a call that takes no gradient. It stays in the call, whose graph may be trained
+// later.
+Engine engine_for(Call& call) {
+  bool& recompute = call.options.recompute;
+  if (!recompute) return choose_engine(call, Caller::kPublic).engine;
+  recompute = trains(call);
+  const Choice choice = choose_engine(call, Caller::kPublic);
+  if (std::exchange(recompute, true) && choice.engine == Engine::kComposite) {
+    TORCH_WARN(call.options.title(), ": recompute=True saves no memory in this call, which runs on the composite ",
+               "backend, because ", choice.further_reason != nullptr ? choice.further_reason : choice.reason);
+  }
+  return choice.engine;
+}
+
 Tensors run_in_layout(Call& call, const Layout& layout, Engine engine) {
   if (engine != Engine::kTorch) copy_what_torch_would_not_save(call);
   return layout.restore(run_scan(call, layout.units(), engine), call, engine);
@@ -214,8 +232,8 @@ void layer_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Call call = pop_call(op, *stack);
   const Layout layout(call);
-  const bool trains = at::GradMode::is_enabled() && std::ranges::any_of(call.differentiable(), &Tensor::requires_grad);
-  const Choice choice = tuned_choice(call, trains, choose_engine(call, Caller::kPublic));
+  call.options.recompute &= trains(call);
+  const Choice choice = tuned_choice(call, trains(call), choose_engine(call, Caller::kPublic));
   std::string reason = choice.reason;
   if (choice.further_reason != nullptr) reason += c10::str(", and ", choice.further_reason);
   if (choice.engine == Engine::kCpu) {
@@ -277,7 +295,7 @@ TORCH_LIBRARY(torch_rnn, library) {
 Tensors run_public(Call& call) {
   call.options.return_output = !call.options.single_step;
   const Layout layout(call);
-  return run_in_layout(call, layout, choose_engine(call, Caller::kPublic).engine);
+  return run_in_layout(call, layout, engine_for(call));
 }
 
 bool weights_have_sizes(const Call& call, int64_t inputs, int64_t hidden) {
@@ -304,6 +322,7 @@ Tensors run_layer(const LayerOptions& options, const Tensor& input, at::TensorLi
   call.options = {options};
   call.options.training = arguments.training;
   call.options.return_states = arguments.return_states;
+  call.options.recompute = arguments.recompute;
   call.input = input;
   call.hx = hx.vec();
   call.weights = weights.vec();

@@ -30,7 +30,7 @@ _NODES = {"lstm": "lstm", "gru": "gru", "rnn": "rnn", "indrnn": "rnn"}  # the no
 _OF_SCANS = ("layer_norm", "proj_size", "zoneout", "reset")  # which those nodes lack, so a Scan takes their place
 _OF_LAYERS = {
     *_OF_SCANS,
-    *("input", "hx", "weights", "lengths", "mask", "_build", "backend", "training"),
+    *("input", "hx", "weights", "lengths", "mask", "_build", "backend", "training", "recompute"),
     *("num_layers", "bidirectional", "reverse", "batch_first", "bias"),
     *("nonlinearity", "activations", "clip", "peephole", "input_forget", "reset_after"),
 }

@@ -17,6 +17,7 @@ struct CallArguments {
   at::Tensor batch_sizes{}, sorted_indices{};  // for packed input
   bool training = false;
   bool return_states = false;
+  bool recompute = false;  // saves memory in training; the Python layers have it as an option
 };
 
 // The differentiable operator torch_rnn::lstm, gru, rnn or indrnn. `hx` is empty for zeros. Returns the output, the
