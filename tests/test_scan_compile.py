@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_rnn
 from torch_rnn import Scan
+from torch_rnn._library import BUILD
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +73,18 @@ def test_a_scan_with_all_arguments_is_one_operator_each_way():
         results = [each(tokens, None, goal, 0.5, mask=mask, reset=reset) for each in (compiled, layer)]
         assert_same_outcome(*results, [goal, list(layer.parameters())])
     assert graphs == [["torch_rnn._scan_step_and_save.default"], ["torch_rnn._scan_step_backward.default"]]
+
+
+def test_both_traced_graphs_name_the_build():
+    codes = []
+
+    def keep(module, inputs):
+        codes.append(module.code)
+        return module
+
+    layer = torch.compile(Scan(Leaky(), backend="cpu"), fullgraph=True, backend=aot_autograd(fw_compiler=keep))
+    layer(values(5, 2, 3), values(2, 4))[0].sum().backward()
+    assert [BUILD in code for code in codes] == [True, True]
 
 
 def test_packed_input_compiles():

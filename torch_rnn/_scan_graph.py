@@ -59,9 +59,11 @@ def _key_for(layer: Any, given: tuple[Any, ...], _backend: str) -> tuple[str, se
     return key, compiled.check.watched
 
 
-def _run(key: str, slots: tuple[Tensor, ...], given: tuple[Any, ...], steps: tuple[Any, ...]) -> list[Tensor]:
+def _run(
+    key: str, slots: tuple[Tensor, ...], given: tuple[Any, ...], steps: tuple[Any, ...], **keywords: Any
+) -> list[Tensor]:
     program, arguments = _TRACED[key].program, _arguments(*given)
-    return program.run(arguments, dict(zip(program.slots, slots, strict=True)), arguments.positions(*steps))
+    return program.run(arguments, dict(zip(program.slots, slots, strict=True)), arguments.positions(*steps), **keywords)
 
 
 def call(
@@ -79,7 +81,7 @@ def call(
     if current[0] != key.partition(" ")[0]:  # reading it makes the guard
         raise RuntimeError("Scan: the cell changed while it was traced")
     steps = layer.reverse, lengths_tensor(lengths), mask, reset
-    results = _run(key, current[2:], given, steps)
+    results = _run(key, current[2:], given, steps, **layer._keywords())
     return nested_results(results, current[1].output_tree, current[1].state_tree, x, layer.batch_first)
 
 

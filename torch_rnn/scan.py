@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_rnn import _scan_graph
-from torch_rnn._calls import Lengths, is_jit_tracing
+from torch_rnn._calls import Lengths, add_build, is_jit_tracing
 from torch_rnn._cell_calls import Arguments, CellCall, Signature, nested_results
 from torch_rnn._compiler.compiling import Compiled, compile_cell
 from torch_rnn._compiler.graph import Refusal
@@ -91,6 +91,12 @@ class Scan(nn.Module):
 
     _current = property(_scan_graph.Current)
 
+    def _keywords(self) -> dict[str, Any]:
+        """For the operator, those that differ from their defaults."""
+        keywords: dict[str, Any] = {}
+        add_build(keywords)
+        return keywords
+
     def _prepare(
         self, x: Any, state: Any, context: tuple[Any, ...], lengths: Lengths, mask: Any, reset: Any
     ) -> tuple[Arguments, Positions]:
@@ -106,7 +112,7 @@ class Scan(nn.Module):
         if isinstance(compiled, Compiled):
             assert compiled.program is not None
             assert compiled.call is not None
-            call, results = compiled.call, compiled.program.run(arguments, slots, positions)
+            call, results = compiled.call, compiled.program.run(arguments, slots, positions, **self._keywords())
             for owner, name in reversed(compiled.notes):
                 owner[name] = results.pop()
         else:

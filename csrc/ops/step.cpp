@@ -35,9 +35,10 @@ struct FusedStepScan : torch::autograd::Function<FusedStepScan>, StepArguments {
     saved.push_back(results[1].toListRef().front().toTensor());
     context->save_for_backward(std::move(saved));
     // In a tuple, because compiled autograd would turn a bare number into a symbol.
-    context->saved_data["others"] =
-        c10::ivalue::Tuple::create({std::ssize(given[kInputs].toListRef()), std::ssize(given[kStates].toListRef()),
-                                    std::ssize(differentiable), given[kStep], given[kReverse]});
+    torch::jit::Stack others{std::ssize(given[kInputs].toListRef()), std::ssize(given[kStates].toListRef()),
+                             std::ssize(differentiable), given[kStep]};
+    others.insert(others.end(), given.begin() + kReverse, given.end());
+    context->saved_data["others"] = c10::ivalue::Tuple::create(std::move(others));
     context->set_materialize_grads(false);
     return results[0].toTensorVector();
   }
@@ -63,7 +64,7 @@ struct FusedStepScan : torch::autograd::Function<FusedStepScan>, StepArguments {
     torch::jit::push(arguments, std::move(given), saved.slice(count + kConstants), wanted, saved.slice(0, inputs),
                      saved.slice(inputs, states), saved.slice(inputs + states, count - inputs - states), others[3]);
     for (const Tensor& constant : saved.slice(count, kConstants)) arguments.emplace_back(if_defined(constant));
-    arguments.push_back(others[4]);
+    arguments.insert(arguments.end(), others.begin() + 4, others.end());
 
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     Tensors grads = call_operator(op, std::move(arguments));
@@ -124,7 +125,8 @@ std::tuple<std::string, std::string> explain_step(const Tensor& like, std::strin
 // Exported programs store these schemas, so the rule for those of fused.cpp holds here too.
 constexpr const char* kArguments =
     "Tensor[] inputs, Tensor[] states, Tensor[] weights, str step, Tensor? lengths=None, Tensor? mask=None, "
-    "Tensor? reset=None, Tensor? batch_sizes=None, Tensor? sorted_indices=None, *, bool reverse=False)";
+    "Tensor? reset=None, Tensor? batch_sizes=None, Tensor? sorted_indices=None, *, bool reverse=False, "
+    "str _build='')";
 
 TORCH_LIBRARY_FRAGMENT(torch_rnn, library) {
   const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};

@@ -119,11 +119,14 @@ class Program:
         by_level = {Level.INPUT: inputs, Level.STATE: states, Level.CONTEXT: contexts}
         return {node: by_level[node.level][node.index] for node in self.sources if by_level[node.level]}
 
-    def run(self, arguments: Arguments, slots: Any, positions: Positions) -> list[Tensor]:
-        """Returns the sequences of the outputs, and then the final states. `slots` has the cell's tensors by number."""
+    def run(self, arguments: Arguments, slots: Any, positions: Positions, **keywords: Any) -> list[Tensor]:
+        """Returns the sequences of the outputs, and then the final states. `slots` has the cell's tensors by number.
+
+        `keywords` are the operator's.
+        """
         if autocast_on(device := positions.device) is not None:  # the graph has its casts
             with torch.autocast(device.type, enabled=False):
-                return self.run(arguments, slots, positions)
+                return self.run(arguments, slots, positions, **keywords)
         inputs = [_flat(each, len(positions.shape)) for each in arguments.inputs]
         for node in self.noise:
             fill, parameters = node.draw
@@ -136,9 +139,10 @@ class Program:
             states.append(torch.zeros(positions.rows, like.numel(), dtype=like.dtype, device=device))
         weights = Weights(self.graph, slots, device)
         if self.is_direct:
-            results = self._run_engine([inputs[each] for each in self.input_places], states, weights, positions)  # type: ignore[index]
+            given = [inputs[each] for each in self.input_places]  # type: ignore[index]
+            results = self._run_engine(given, states, weights, positions, keywords)
         else:
-            results = self._run_with_torch(inputs, states, contexts, weights, positions)
+            results = self._run_with_torch(inputs, states, contexts, weights, positions, keywords)
         if torch.is_grad_enabled() and any(map(_requires_grad, results)) and not recording.is_fake(results[0]):
             replay = _Replay(self, positions, len(inputs), len(states), len(contexts))
             results = list(
@@ -147,7 +151,12 @@ class Program:
         return list(map(_shaped, results, self.results, self.has_gradients))
 
     def _run_engine(
-        self, inputs: list[Tensor], states: list[Tensor], weights: Weights, positions: Positions
+        self,
+        inputs: list[Tensor],
+        states: list[Tensor],
+        weights: Weights,
+        positions: Positions,
+        keywords: dict[str, Any],
     ) -> list[Tensor]:
         dtype, packed = self.dtype, positions.packed
         taken = [take(weights[node]) for node, take in self.takers]
@@ -161,11 +170,18 @@ class Program:
             positions.reset,
             *((packed.batch_sizes, packed.sorted_indices) if packed else ()),
             reverse=positions.reverse,
+            **keywords,
         )
         return results
 
     def _run_with_torch(
-        self, inputs: list[Tensor], states: list[Tensor], contexts: list[Tensor], weights: Weights, positions: Positions
+        self,
+        inputs: list[Tensor],
+        states: list[Tensor],
+        contexts: list[Tensor],
+        weights: Weights,
+        positions: Positions,
+        keywords: dict[str, Any],
     ) -> list[Tensor]:
         tokens = Tokens(positions, self.computes_in_torch)
         known = self._known([tokens.take(each) for each in inputs], (), contexts)
@@ -176,7 +192,7 @@ class Program:
                 given.append(tokens.put(evaluation.columns(columns)) if place is None else inputs[place])
             else:
                 given.append(torch.zeros(1, device=positions.device).expand(*positions.shape, 1))
-        results = self._run_engine(given, states, weights, positions)
+        results = self._run_engine(given, states, weights, positions, keywords)
         if None in self.output_places:
             known.update({node: _cast(tokens.take(results[index]), node.dtype) for index, node in self.given_to_torch})
         outputs = [

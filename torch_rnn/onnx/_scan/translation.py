@@ -11,6 +11,7 @@ from torch_rnn.onnx._scan.text import Part, Step, parse
 
 PACKED = "Scan: cannot export to ONNX with packed input; pass padded input and lengths"
 _LEAST_OPSET = 13
+_WITHOUT_EFFECT = ("_build",)
 
 
 class Call(NamedTuple):
@@ -40,10 +41,11 @@ class Call(NamedTuple):
 
 
 def call_of(given: dict[str, Any]) -> Call:
-    """From the operator's arguments by name. Any other than those of `Call` must be absent."""
+    """From the operator's arguments by name. Any that has an effect and is not among `Call`'s must be absent."""
     if given.get("batch_sizes") is not None:
         raise NotImplementedError(PACKED)
-    if others := [name for name, value in given.items() if name not in Call.__match_args__ and value is not None]:
+    known = (*Call.__match_args__, *_WITHOUT_EFFECT)
+    if others := [name for name, value in given.items() if name not in known and value is not None]:
         raise NotImplementedError(f"Scan: cannot export to ONNX with {' and '.join(others)}")
     return Call(**{name: value for name, value in given.items() if name in Call.__match_args__})
 
