@@ -30,6 +30,7 @@ SECTIONS: dict[str, Callable[[int], None]] = {
     "jax-scans": scans.print_jax_scans,
     "scan-costs": scans.print_scan_costs,
     "growth": stress.print_growth,
+    "recompute": stress.print_recompute,
     "crowding": stress.print_crowding,
     "vanishing": stress.print_vanishing,
     "permute": permute.print_permute,

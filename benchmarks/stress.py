@@ -8,8 +8,10 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
+from torch import Tensor, nn
 
 import torch_rnn
 from benchmarks import timing
@@ -25,17 +27,31 @@ SIZES = [
     dataclasses.replace(USUAL, steps=1_000_000, batch=1),
 ]
 MOST_STEPS_FOR_TORCH = 10_000
+RECOMPUTED = [
+    ("LSTM", SIZES[1]),
+    ("GRU", SIZES[1]),
+    ("SLSTM", SIZES[1]),
+    ("LSTM", dataclasses.replace(SIZES[1], bidirectional=True)),
+    ("LSTM", SIZES[3]),
+    ("LSTM", Workload("wide", 250, 16, 512, 512)),
+]
 
 
 def resident_bytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
 
 
-def cost(workload: Workload, is_ours: bool, cell: str, trains: bool, threads: int) -> tuple[float, int]:
-    """The least seconds of a call, and the most that it adds to resident memory. For a fresh process."""
+def cost(
+    workload: Workload, is_ours: bool, cell: str, trains: bool, threads: int, **options: bool
+) -> tuple[float, int]:
+    """The least seconds of a call, and the most that it adds to resident memory. For a fresh process.
+
+    The first call is never the only one: a virtual machine's host may have to supply the memory that it touches.
+    """
     torch.set_num_threads(threads)
-    layer, x = workload.layer(torch_rnn if is_ours else torch.nn, cell), workload.input()
-    seed, sources = torch.randn(workload.steps, workload.batch, workload.hidden), [x, *layer.parameters()]
+    layer, x = workload.layer(torch_rnn if is_ours else torch.nn, cell, **options), workload.input()
+    seed = torch.randn(workload.steps, workload.batch, workload.hidden * (1 + workload.bidirectional))
+    sources = [x, *layer.parameters()]
 
     def call(steps: int) -> float:
         start, part = time.perf_counter(), x if steps == len(x) else x[:steps].detach().requires_grad_()
@@ -49,7 +65,16 @@ def cost(workload: Workload, is_ours: bool, cell: str, trains: bool, threads: in
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, first = resident_bytes("VmRSS"), call(len(x))
     added = resident_bytes("VmHWM") - before
-    return min([first, *(call(len(x)) for _ in range(min(int(1 / first), 9)))]), added
+    return min([first, *(call(len(x)) for _ in range(max(1, min(int(1 / first), 9))))]), added
+
+
+def cost_apart(workload: Workload, is_ours: bool, cell: str, trains: bool, **options: bool) -> tuple[float, int]:
+    # Large blocks then go back to the system when they are freed, so that the peak counts only live tensors.
+    with (
+        mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        return pool.submit(cost, workload, is_ours, cell, trains, torch.get_num_threads(), **options).result()
 
 
 def print_growth(_rounds: int) -> None:
@@ -64,12 +89,9 @@ def print_growth(_rounds: int) -> None:
         "MB",
         "torch.nn's training, MB",
     )
-    # Large blocks then go back to the system when they are freed, so that the peak counts only live tensors.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
 
     def apart(workload: Workload, is_ours: bool, cell: str, trains: bool) -> list[str]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, added = pool.submit(cost, workload, is_ours, cell, trains, torch.get_num_threads()).result()
+        seconds, added = cost_apart(workload, is_ours, cell, trains)
         return [f"{seconds * 1e6 / (workload.steps * workload.batch):.1f}", f"{added / 1e6:.0f}"]
 
     for cell in CELLS:
@@ -87,7 +109,44 @@ def print_growth(_rounds: int) -> None:
                     theirs,
                 ]
             )
-    del os.environ["MALLOC_MMAP_THRESHOLD_"]
+
+
+def saved_bytes(layer: nn.Module, x: Tensor) -> int:
+    """What a call keeps for backward, beside its input and the weights."""
+    sizes = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        sizes[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        layer(x)
+    given = {each.data_ptr() for each in (x, *layer.parameters())}
+    return sum(size for address, size in sizes.items() if address not in given)
+
+
+def print_recompute(rounds: int) -> None:
+    def train(layer: nn.Module, x: Tensor, seed: Tensor) -> None:
+        torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], seed)
+
+    timing.print_header("Layer", "T", "B", "Output, MB", "Saved, MB", "Peak, MB", "Share of the speed")
+    for cell, each in RECOMPUTED:
+        x, layers = each.input(), [each.layer(torch_rnn, cell, recompute=flag) for flag in (False, True)]
+        seed = torch.randn(each.steps, each.batch, each.hidden * (1 + each.bidirectional))
+        saved = [saved_bytes(layer, x) for layer in layers]
+        peaks = [cost_apart(each, True, cell, True, recompute=flag)[1] for flag in (False, True)]
+        usual, recomputing = (partial(train, layer, x, seed) for layer in layers)
+        timing.print_row(
+            [
+                f"{each.layers} × {cell} {each.hidden}{' both ways' * each.bidirectional}",
+                f"{each.steps:,}",
+                each.batch,
+                f"{seed.nbytes / 1e6:.1f}",
+                *(f"{before / 1e6:.0f} → {after / 1e6:.1f}" for before, after in (saved, peaks)),
+                f"{timing.compare(recomputing, usual, rounds).speedup:.2f}",
+            ]
+        )
+    timing.print_hardware()
 
 
 def print_crowding(rounds: int) -> None:

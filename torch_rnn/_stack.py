@@ -111,11 +111,13 @@ class Stack(nn.Module):
         "dropout": 0.0,
         "bidirectional": False,
         "backend": "auto",
+        "recompute": False,
     }
     _FIXED = ("input_size", "hidden_size", "num_layers", "bias", "bidirectional")  # as are a subclass's own options
 
     batch_first: bool = _of_the_scans("batch_first")
     backend: str = _of_the_scans("backend")
+    recompute: bool = _of_the_scans("recompute")
 
     def __init__(
         self,
@@ -130,6 +132,7 @@ class Stack(nn.Module):
         device: Device = None,
         dtype: torch.dtype | None = None,
         backend: str = "auto",
+        recompute: bool = False,
     ) -> None:
         super().__init__()
         title = type(self).__name__
@@ -154,6 +157,7 @@ class Stack(nn.Module):
                 for layer, inputs in enumerate(widths)
                 for direction in range(self._directions)
             )
+        self.recompute = _options.checked(title, "recompute", recompute)
 
     def _make_cell(self, inputs: int, layer: int, direction: int) -> Cell:
         raise NotImplementedError

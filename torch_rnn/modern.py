@@ -78,6 +78,7 @@ class SLSTM(Stack):
         device: Device = None,
         dtype: torch.dtype | None = None,
         backend: str = "auto",
+        recompute: bool = False,
     ) -> None:
         self.num_heads = self._count("num_heads", num_heads)
         if self._count("hidden_size", hidden_size) % self.num_heads:
@@ -85,7 +86,7 @@ class SLSTM(Stack):
                 f"{type(self).__name__}: num_heads must divide hidden_size, {hidden_size}, got {num_heads}"
             )
         shared = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__(*shared, device=device, dtype=dtype, backend=backend)
+        super().__init__(*shared, device=device, dtype=dtype, backend=backend, recompute=recompute)
 
     def _make_cell(self, inputs: int, layer: int, _direction: int) -> Cell:
         return _SLSTMCell(inputs, self.hidden_size, self.bias, self.num_heads, layer / max(self.num_layers - 1, 1))
@@ -202,6 +203,7 @@ class SRU(Stack):
         device: Device = None,
         dtype: torch.dtype | None = None,
         backend: str = "auto",
+        recompute: bool = False,
     ) -> None:
         title = type(self).__name__
         if not isinstance(highway_bias, numbers.Real) or not abs(float(highway_bias)) <= 20:
@@ -213,7 +215,7 @@ class SRU(Stack):
         self.highway_bias: float = float(highway_bias)
         self.rescale: bool = rescale
         shared = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__(*shared, device=device, dtype=dtype, backend=backend)
+        super().__init__(*shared, device=device, dtype=dtype, backend=backend, recompute=recompute)
 
     def _make_cell(self, inputs: int, _layer: int, direction: int) -> Cell:
         scale = math.sqrt(1 + 2 * math.exp(self.highway_bias)) if self.rescale else 1.0

@@ -45,13 +45,19 @@ class Scan(nn.Module):
     """
 
     def __init__(
-        self, cell: Callable[..., Any], batch_first: bool = False, reverse: bool = False, backend: str = "auto"
+        self,
+        cell: Callable[..., Any],
+        batch_first: bool = False,
+        reverse: bool = False,
+        backend: str = "auto",
+        *,
+        recompute: bool = False,
     ) -> None:
         super().__init__()
         if not callable(cell):
             raise TypeError(f"Scan: cell must be a module or another callable, got {type(cell).__name__}")
         self.cell, self.batch_first, self.reverse, self.backend = cell, batch_first, reverse, backend
-        self._memory = _Memory()
+        self.recompute, self._memory = recompute, _Memory()
         self._check_options()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,14 +68,14 @@ class Scan(nn.Module):
         super().__setstate__(state | {"_memory": _Memory()})  # type: ignore[no-untyped-call]
 
     def _check_options(self) -> None:
-        for name in ("batch_first", "reverse"):
+        for name in ("batch_first", "reverse", "recompute"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"Scan: {name} must be a bool, got {getattr(self, name)!r}")
         if self.backend not in _BACKENDS:
             raise ValueError(f"Scan: backend must be 'auto', 'cpu', 'stepwise' or 'loop', got {self.backend!r}")
 
     def extra_repr(self) -> str:
-        defaults = {"batch_first": False, "reverse": False, "backend": "auto"}
+        defaults = {"batch_first": False, "reverse": False, "backend": "auto", "recompute": False}
         return ", ".join(
             f"{name}={getattr(self, name)!r}" for name, default in defaults.items() if getattr(self, name) != default
         )
@@ -93,7 +99,7 @@ class Scan(nn.Module):
 
     def _keywords(self) -> dict[str, Any]:
         """For the operator, those that differ from their defaults."""
-        keywords: dict[str, Any] = {}
+        keywords: dict[str, Any] = {"recompute": True} if self.recompute else {}
         add_build(keywords)
         return keywords
 
@@ -120,6 +126,8 @@ class Scan(nn.Module):
             outputs, states = _run_cell_in_loop(call, arguments, positions)
             results = outputs + states
             self._accept_own_changes(compiled, arguments)
+            if self.recompute and any(each.requires_grad for each in results) and not is_exporting():
+                self._report_no_recomputing(compiled)
             self._warn_once(compiled)  # not if the cell raised, which the trace may have met too
         return nested_results(results, call.output_tree, call.state_tree, x, self.batch_first)
 
@@ -159,6 +167,14 @@ class Scan(nn.Module):
         traces = self._memory.traces
         if len(traces) > 1 and traces[0][1].refusal is refusal and str(traces[1][1].refusal) == str(refusal):
             traces[0][1].check = Guards(self.cell, arguments.signature().constants).frozen()
+
+    def _report_no_recomputing(self, refusal: Refusal) -> None:
+        if self.backend == "loop":
+            raise RuntimeError("Scan: backend='loop' cannot run: it cannot take recompute=True")
+        warnings.warn(
+            f"Scan: recompute=True saves no memory in this call, which runs as a loop, because {refusal}",
+            stacklevel=_frames_to_user(),
+        )
 
     def _warn_once(self, refusal: Refusal) -> None:
         if self.backend == "loop" or refusal.reason == _TRANSFORMED:

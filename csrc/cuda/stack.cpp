@@ -83,9 +83,7 @@ class Stack {
 
   void backward(at::TensorList result_grads, at::TensorList grads) const {
     const at::TensorList side_grads = grads.slice(1 + states_ + call_.weights.size());
-    const int64_t lowest = std::ranges::any_of(side_grads, &Tensor::defined)
-                               ? 0
-                               : work_.lowest_layer(std::ranges::find_if(grads, &Tensor::defined) - grads.begin());
+    const int64_t lowest = work_.lowest_layer_for(grads);
     Tensor output = work_.returns_output ? padding_.unpack(result_grads.front(), 0) : Tensor();
     for (int64_t layer = stack_.layers - 1; layer >= lowest; --layer) {
       const Tensor input =

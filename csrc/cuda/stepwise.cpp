@@ -173,8 +173,8 @@ class ScriptRunner {
       const Matrix matrix{address(weights, 0, (first_row + piece * units) * depth), depth, false, lines * depth};
       const auto add = [&](const Tensor& result, std::array<int64_t, 3> sizes, Matrix a, Matrix b, Matrix c,
                            bool adds) {
-        bound.emplace_back(TimedGemm{{storage_of(weights), storage_of(result), sizes[0], sizes[1], sizes[2], a, b, c,
-                                      adds, allows_tf32_, blocks},
+        bound.emplace_back(TimedGemm{{storage_of(pass_.input()), storage_of(result), sizes[0], sizes[1], sizes[2], a, b,
+                                      c, adds, allows_tf32_, blocks},
                                      bytes_between_times(from),
                                      bytes_between_times(to)});
       };

@@ -75,7 +75,7 @@ Options options_like(Options options, int64_t hidden) {
   options.num_layers = 1;
   options.proj_size = options.proj_size > 0 ? hidden / 2 : 0;
   options.bias = options.bidirectional = options.return_output = options.return_states = true;
-  options.reverse = options.batch_first = options.single_step = options.training = false;
+  options.reverse = options.batch_first = options.single_step = options.training = options.recompute = false;
   options.dropout = options.zoneout = options.weight_dropout = options.recurrent_dropout = 0;
   return options;
 }

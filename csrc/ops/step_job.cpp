@@ -3,13 +3,10 @@
 #include <ATen/ops/empty.h>
 
 #include "common/memo.h"
-#include "cpu/engine.h"
 #include "cuda/cudnn.h"
 #include "cuda/script.h"
 #include "cuda/stepwise.h"
-#include "ops/job.h"
 #include "ops/proof.h"
-#include "step/program.h"
 #include "step/text.h"
 
 namespace torch_rnn {
@@ -66,14 +63,14 @@ StepJob::StepJob(c10::ArrayRef<c10::IValue> arguments) : StepJob(arguments, null
   if (!cuda::is_on_gpu(operands_.input)) return;
   const std::string obstacle = obstacle_on_gpu(operands_.input, step(), arguments[kStep].toStringRef());
   TORCH_CHECK(obstacle.empty(), kTitle, ": the step cannot run, because ", obstacle);
-  runner_ = cuda::run_step;
+  kernels_.runner = cuda::run_step;
 }
 
 StepJob::StepJob(c10::ArrayRef<c10::IValue> arguments, cuda::LayerRunner runner)
     : description_(describe_text({arguments[kStep].toStringRef(), arguments[kReverse].toBool()})),
       inputs_(arguments[kInputs].toTensorVector()),
       states_(arguments[kStates].toTensorVector()),
-      runner_(runner) {
+      kernels_{runner, arguments[kRecompute].toBool()} {
   operands_.hx = states_;
   operands_.weights = arguments[kWeights].toTensorVector();
   operands_.lengths = tensor_or_none(arguments[kLengths]);
@@ -140,10 +137,7 @@ std::vector<Shape> StepJob::result_shapes() const {
   return shapes;
 }
 
-Shape StepJob::record_shape() const {
-  const auto value_bytes = static_cast<int64_t>(c10::elementSize(record_dtype(operands_)));
-  return around_positions(operands_, {1}, {step::record_size(step(), value_bytes)});
-}
+Shape StepJob::saved_shape() const { return kernels_.saved_shapes(operands_, *description_).front(); }
 
 Work StepJob::work() const {
   Work work{operands_, description_, {}, {}, true, kTitle};
@@ -164,11 +158,10 @@ Tensors StepJob::forward(Tensors* saved) const {
   const at::TensorOptions options = operands_.input.options();
   Tensors results;
   for (const Shape& shape : result_shapes()) results.push_back(at::empty_symint(shape, options));
-  if (saved != nullptr) *saved = {at::empty_symint(record_shape(), options.dtype(record_dtype(operands_)))};
+  if (saved != nullptr) *saved = {at::empty_symint(saved_shape(), options.dtype(record_dtype(operands_)))};
   if (operands_.input.is_meta()) return results;
   const Saved kept{saved != nullptr ? saved->front() : Tensor(), {}};
-  runner_ != nullptr ? cuda::forward(runner_, work(), as_engine_results(results), kept)
-                     : cpu::forward(work(), as_engine_results(results), kept);
+  kernels_.forward(work(), as_engine_results(results), kept);
   return results;
 }
 
@@ -177,7 +170,7 @@ Tensors StepJob::backward(c10::ArrayRef<c10::IValue> result_grads, const Tensors
   const Checker check = checker();
   const Tensors given = checked_result_grads(check, result_shapes(), result_grads);
   check_count("saved", saved.size(), 1, "the tensor that forward left");
-  check.shape({"saved", 0}, saved[0], record_shape(), "as forward left it");
+  check.shape({"saved", 0}, saved[0], saved_shape(), "as forward left it");
   check.device({"saved", 0}, saved[0]);
   check.dtype({"saved", 0}, saved[0], record_dtype(operands_));
   check_count("wanted", wanted.size(), inputs_.size() + states_.size() + operands_.weights.size(),
@@ -202,8 +195,7 @@ Tensors StepJob::backward(c10::ArrayRef<c10::IValue> result_grads, const Tensors
   const auto first_state = computed.begin() + std::ssize(inputs_);
   std::transform(computed.begin() + 1, first_state + std::ssize(states_), computed.begin() + 1, as_only_scan);
   std::rotate(computed.begin() + 1, first_state, computed.end());
-  runner_ != nullptr ? cuda::backward(runner_, work(), {saved[0], {}}, as_engine_results(given), computed)
-                     : cpu::backward(work(), {saved[0], {}}, as_engine_results(given), computed);
+  kernels_.backward(work(), {saved[0], {}}, as_engine_results(given), computed);
   return grads;
 }
 

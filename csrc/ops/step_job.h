@@ -2,9 +2,7 @@
 // allocate, and run nothing.
 #pragma once
 
-#include "common/work.h"
-#include "cuda/stack.h"
-#include "ops/checks.h"
+#include "ops/own_kernels.h"
 
 namespace torch_rnn {
 
@@ -22,6 +20,7 @@ struct StepArguments {
     kSortedIndices,
     kReverse,
     kBuild,  // not read: it puts the library's version into a traced graph, and so into the compile cache's key
+    kRecompute,
     kCount
   };
 };
@@ -51,7 +50,7 @@ class StepJob : StepArguments {
   void check_inputs() const;
   void check_others() const;
   std::vector<Shape> result_shapes() const;
-  Shape record_shape() const;
+  Shape saved_shape() const;
   Work work() const;
 
   // From the order and the shapes of the results to the engine's.
@@ -60,7 +59,7 @@ class StepJob : StepArguments {
   std::shared_ptr<const Description> description_;
   Tensors inputs_, states_;
   Operands operands_;
-  cuda::LayerRunner runner_;
+  OwnKernels kernels_;
 };
 
 }  // namespace torch_rnn
