@@ -15,6 +15,7 @@ from build_support.torch_location import Torch
 SOURCES = Path("csrc")
 PUBLIC_HEADERS = Path("torch_rnn/include")
 CPU_KERNELS = SOURCES / "cpu/kernels"
+INT8_KERNELS = CPU_KERNELS / "int8"
 CUDA_PLATFORM = SOURCES / "cuda/platform"
 BINDINGS = SOURCES / "python"
 FOLDERS_WITH_OPERATORS = ("ops", "plan", "python")
@@ -53,13 +54,31 @@ class InstructionSet:
 
 # csrc/cpu/instruction_sets.cpp has the same list.
 PORTABLE = InstructionSet("portable", 16, 16)
+AVX2 = InstructionSet("avx2", 32, 16, "-mavx2 -mfma -mf16c")
+AVX512 = InstructionSet("avx512", 64, 32, "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma")
+NEON = InstructionSet("neon", 16, 32)
 INSTRUCTION_SETS = {
+    "x86_64": [AVX2, InstructionSet("avx2_16_lanes", 64, 32, "-mavx2 -mfma -O1"), AVX512],
+    "aarch64": [NEON],
+}
+
+
+def _int8_form(name: str, base: InstructionSet, dot_product: str = "") -> InstructionSet:
+    """`dot_product` is the flag that allows that instruction."""
+    flags = f"{base.flags} {dot_product} -DTORCH_RNN_DOT_PRODUCT={int(bool(dot_product))} -ffp-contract=off"
+    return replace(base, name=f"int8_{name}", flags=flags)
+
+
+# csrc/cpu/int8_forms.cpp has the same list.
+PORTABLE_INT8 = _int8_form("portable", PORTABLE)
+INT8_FORMS = {
     "x86_64": [
-        InstructionSet("avx2", 32, 16, "-mavx2 -mfma -mf16c"),
-        InstructionSet("avx2_16_lanes", 64, 32, "-mavx2 -mfma -O1"),
-        InstructionSet("avx512", 64, 32, "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma"),
+        _int8_form("avx2", AVX2),
+        _int8_form("avx_vnni", AVX2, "-mavxvnni"),
+        _int8_form("avx512", AVX512),
+        _int8_form("avx512_vnni", AVX512, "-mavx512vnni"),
     ],
-    "aarch64": [InstructionSet("neon", 16, 32)],
+    "aarch64": [_int8_form("neon_dot", NEON, "-march=armv8.2-a+dotprod")],
 }
 
 
@@ -71,11 +90,15 @@ def instruction_sets(machine: str) -> list[InstructionSet]:
     return [PORTABLE, *INSTRUCTION_SETS.get(machine, [])]
 
 
-def kernel_objects(directory: Path, instruction_set: InstructionSet) -> list[Object]:
+def int8_forms(machine: str) -> list[InstructionSet]:
+    return [PORTABLE_INT8, *INT8_FORMS.get(machine, [])]
+
+
+def kernel_objects(directory: Path, instruction_set: InstructionSet, folder: Path = CPU_KERNELS) -> list[Object]:
     flags = [*FLAGS, *instruction_set.compiler_flags(), *_user_flags()]
     return [
         Object(source, directory / instruction_set.name / source.with_suffix(".o"), flags, cost=2)
-        for source in sorted(CPU_KERNELS.rglob("*.cpp"))
+        for source in sorted(folder.glob("*.cpp"))
     ]
 
 
@@ -107,6 +130,8 @@ def library_objects(directory: Path, torch: Torch) -> list[Object]:
     ]
     for each in instruction_sets(platform.machine()):
         objects += kernel_objects(directory, each)
+    for each in int8_forms(platform.machine()):
+        objects += kernel_objects(directory, each, INT8_KERNELS)
     return objects
 
 
