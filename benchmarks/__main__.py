@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import busy, cliffs, layers, loops, options, peers, permute, scans, stress, sweep, timing
+from benchmarks import busy, cliffs, int8, layers, loops, options, peers, permute, scans, stress, sweep, timing
 
 # Each prints what stands between its two marks in the page.
 SECTIONS: dict[str, Callable[[int], None]] = {
@@ -22,6 +22,7 @@ SECTIONS: dict[str, Callable[[int], None]] = {
     "busy": busy.print_busy,
     "plans": peers.print_plans,
     "frames": peers.print_frames,
+    "int8": int8.print_int8,
     "options": options.print_options,
     "zoneout": options.print_zoneout,
     "loops": loops.print_loops,

@@ -28,8 +28,25 @@ class OutputOnly(nn.Module):
         return self.layer(x)[0]
 
 
-def peers_of(layer: nn.Module, x: Tensor) -> dict[str, timing.Job]:
-    """Each gets the layer's native ONNX nodes at a fixed size, and returns a list that starts with the output."""
+def _quantized(path: Path) -> Path:
+    """With 7-bit weights, since otherwise ONNX Runtime's products saturate on CPUs without VNNI."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model, result = onnx.load(path), path.with_suffix(".int8.onnx")
+    del model.graph.value_info[:]  # the quantiser transposes weights, and leaves their old shapes here
+    logging.getLogger().setLevel(logging.ERROR)
+    quantize_dynamic(model, result, per_channel=True, reduce_range=True)
+    operators = {node.op_type for node in onnx.load(result).graph.node}
+    assert "LSTM" not in operators, "ONNX Runtime left the LSTM in float32"
+    return result
+
+
+def peers_of(layer: nn.Module, x: Tensor, int8: bool = False) -> dict[str, timing.Job]:
+    """Each gets the layer's native ONNX nodes at a fixed size, and returns a list that starts with the output.
+
+    `int8` reaches only ONNX Runtime's LSTM: it has no int8 GRU, and OpenVINO has neither without calibration.
+    """
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import onnxruntime
     import openvino
@@ -42,7 +59,7 @@ def peers_of(layer: nn.Module, x: Tensor) -> dict[str, timing.Job]:
         torch.onnx.export(OutputOnly(layer).eval(), (x,), path, input_names=["x"], verbose=False)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(_quantized(path) if int8 else path, options, ["CPUExecutionProvider"])
         settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
         request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return {

@@ -31,6 +31,7 @@ struct Workload {
   bool frozen = false;          // the weights are packed already
   bool sums_by_member = false;  // the results' bits depend on the number of members
   int64_t interpreted = 0;      // the cycles that routines take for each of `lines`
+  double line_cycles = 1;       // of the recurrent product, for one row and one line of weights
 };
 
 // The partition with the least estimated time on at most `threads` cores that each have `cache_bytes` to themselves.

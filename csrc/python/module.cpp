@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/instruction_sets.h"
+#include "cpu/int8_forms.h"
 #include "cuda/library.h"
 #include "ops/stock.h"
 #include "python/bindings.h"
@@ -20,5 +21,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("start_counting", stock::start_counting);
   module.def("stop_counting", stock::stop_counting);
   module.def("instruction_set", [] { return cpu::active_instruction_set().name; });
+  module.def("int8_form", [] { return cpu::active_int8_form().name; });
   module.def("has_gpu_kernels", cuda::has_gpu_kernels);
 }

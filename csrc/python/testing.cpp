@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "cpu/instruction_sets.h"
+#include "cpu/int8_forms.h"
 #include "cpu/partition.h"
 #include "cpu/threads.h"
 #include "cuda/library.h"
@@ -54,6 +55,8 @@ py::dict choose_tiling(int processors, int shared_bytes, int64_t hidden, int64_t
 void bind_test_switches(py::module_ module) {
   module.def("runnable_instruction_sets", cpu::runnable_instruction_sets);
   module.def("activate_instruction_set", cpu::activate_instruction_set, py::arg("name"));
+  module.def("runnable_int8_forms", cpu::runnable_int8_forms);
+  module.def("force_int8_form", cpu::force_int8_form, py::arg("name"));
   module.def(
       "let_cpu_stand_in_for_gpu", [](bool value) { return cuda::cpu_stands_in().exchange(value); }, py::arg("value"));
   module.def("load_emulated_kernels", cuda::load_emulated_kernels, py::arg("path"));

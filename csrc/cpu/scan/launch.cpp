@@ -58,11 +58,11 @@ int launch_directions(const Layer<T>& layer, size_t first, const Partition& part
 
 template <class T>
 void run_scans(const Layer<T>& layer) {
-  Workload workload = layer.directions.front().layout->workload;
+  const Direction<T>& front = layer.directions.front();
+  Workload workload = front.packed != nullptr ? front.packed->workload : front.layout->workload;
   workload.runs = layer.schedule->runs();
   workload.tokens = layer.schedule->tokens();
   workload.longest = layer.schedule->longest();
-  workload.frozen = layer.directions.front().packed != nullptr;
   int threads = threads_with_cores(layer.threads);
   bool short_of_threads = false;
   const std::optional<Partition>& forced = forced_partition();

@@ -47,6 +47,10 @@ struct StoredValues {
   StoredValues from(int64_t index) const { return {at(index), format}; }
 };
 
+// packed_matrix.h has it.
+template <class T>
+struct PackedMatrices;
+
 // The tensors of one program, in the order of its values' indices. Whatever is absent or not wanted is null.
 template <class T>
 struct Direction {
@@ -58,7 +62,7 @@ struct Direction {
   c10::SmallVector<StoredValues<T>, 4> last_states;
   c10::SmallVector<StoredValues<const T>, 12> weights;
   c10::SmallVector<StoredValues<T>, 12> weight_grads;
-  const StoredValues<const T>* packed = nullptr;  // a plan's matrices, one for each of `Layout::products`
+  const PackedMatrices<T>* packed = nullptr;  // a plan's
   TokenRows<T> records;
 };
 

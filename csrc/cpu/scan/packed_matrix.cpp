@@ -2,12 +2,36 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "cpu/int8_forms.h"
 #include "cpu/tensors.h"
 
 namespace torch_rnn::cpu {
 namespace {
 
 int64_t place_in_levels(int64_t index) { return index / kLevelDepth * kLineBytes + index % kLevelDepth; }
+
+// An int8 matrix has fewer lines than its depth, and each may take longer.
+template <class T>
+Workload workload_of(const Layout<T>& layout, const std::vector<PackedMatrix<T>>& matrices) {
+  struct Totals {
+    int64_t size = 0, lines = 0, cycles = 0;  // in proportion
+  };
+  Totals outside, within;  // the steps
+  for (size_t index = 0; index < matrices.size(); ++index) {
+    const auto& [shape, when] = layout.products[index];
+    Totals& totals = when == step::kEach ? within : outside;
+    const int64_t lines = matrices[index].is_int8() ? shape.size() / kLevelDepth : shape.size();
+    totals = {totals.size + shape.size(), totals.lines + lines, totals.cycles + lines * matrices[index].instructions()};
+  }
+  Workload work = layout.workload;
+  work.frozen = true;
+  if (outside.size > 0) work.input_depth = work.input_depth * outside.cycles / outside.size;
+  if (within.size > 0) {
+    work.recurrent_depth = work.recurrent_depth * within.lines / within.size;
+    work.line_cycles = static_cast<double>(within.cycles) / static_cast<double>(within.lines);
+  }
+  return work;
+}
 
 }  // namespace
 
@@ -104,7 +128,24 @@ int64_t PackedMatrix<T>::bytes() const {
   return static_cast<int64_t>(std::get<Floats>(matrix_).packed.nbytes());
 }
 
+template <class T>
+PackedMatrices<T>::PackedMatrices(const Layout<T>& layout, const Kernels<T>& kernels, at::TensorList weights,
+                                  c10::ArrayRef<Int8Weight> quantized, at::ScalarType stored) {
+  for (const auto& [shape, when] : layout.products) {
+    if (!quantized.empty() && quantized[shape.weight]) {
+      TORCH_INTERNAL_ASSERT((std::is_same_v<T, float>));
+      matrices.emplace_back(Int8Matrix(quantized[shape.weight], shape, *active_int8_form().kernels));
+    } else {
+      matrices.emplace_back(weights[shape.weight].to(c10::CppTypeToScalarType<T>::value), shape, kernels, stored);
+    }
+    operand_offsets.push_back(operand_offsets.back() + matrices.back().operand_bytes());
+  }
+  workload = workload_of(layout, matrices);
+}
+
 template class PackedMatrix<float>;
 template class PackedMatrix<double>;
+template struct PackedMatrices<float>;
+template struct PackedMatrices<double>;
 
 }  // namespace torch_rnn::cpu

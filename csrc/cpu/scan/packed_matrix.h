@@ -17,6 +17,7 @@ class Int8Matrix {
 
   void unpack(const Int8Weight& weight) const;
   int64_t bytes() const { return static_cast<int64_t>(packed_.nbytes()); }
+  int instructions() const { return kernels_->instructions; }
   int64_t operand_bytes() const { return blocks_.count * quantized_row_bytes(shape_.depth); }
 
   void quantize(char* operand, Rows<float> x, int64_t rows, Range lines) const;
@@ -49,6 +50,9 @@ class PackedMatrix {
 
   int64_t bytes() const;
   bool is_int8() const { return std::holds_alternative<Int8Matrix>(matrix_); }
+
+  // For each vector of packed weights and each row.
+  int instructions() const { return is_int8() ? std::get<Int8Matrix>(matrix_).instructions() : 1; }
 
   // What `prepare` writes for each row.
   int64_t operand_bytes() const { return is_int8() ? std::get<Int8Matrix>(matrix_).operand_bytes() : 0; }
@@ -84,12 +88,16 @@ class PackedMatrix {
   std::variant<Floats, Int8Matrix> matrix_;
 };
 
-// All that a plan knows of one direction beforehand.
+// Those of one direction.
 template <class T>
 struct PackedMatrices {
+  // `quantized` is empty, or has an entry for each weight. The other matrices are stored as `stored`.
+  PackedMatrices(const Layout<T>& layout, const Kernels<T>& kernels, at::TensorList weights,
+                 c10::ArrayRef<Int8Weight> quantized, at::ScalarType stored);
+
   std::vector<PackedMatrix<T>> matrices;    // of `Layout::products`
   std::vector<int64_t> operand_offsets{0};  // the running sum of their `operand_bytes`
-  Workload workload{};                      // the layout's, with these formats
+  Workload workload;                        // the layout's, with these formats
 };
 
 }  // namespace torch_rnn::cpu

@@ -20,9 +20,23 @@ class Phases : protected Walk<T> {
     std::visit([&](const auto& phase) { run(phase, task, tokens, rows, lines); }, *task.phase);
   }
 
+  // Precedes all runs of a task on these tokens. Each member converts the whole operand, so that none waits for it.
+  void prepare_operand(const Task<T>& task, const Tokens& tokens) const {
+    const auto* product = std::get_if<step::Product>(task.phase);
+    if (product == nullptr) return;
+    const Range rows = this->rows_of(task, tokens);
+    direction_.packed->matrices[task.matrix].prepare(prepared_operand(task),
+                                                     this->rows_in(product->operand, tokens).from(rows.begin),
+                                                     length_of(rows), this->lines_of(task));
+  }
+
   bool sums_started_ = false;
 
  private:
+  char* prepared_operand(const Task<T>& task) const {
+    return own_.operands + team_.chunk_tokens * direction_.packed->operand_offsets[task.matrix];
+  }
+
   void run(const step::Product& product, const Task<T>& task, const Tokens& tokens, Range rows, Range lines) const {
     const Rows<T> operand = this->rows_in(product.operand, tokens).from(rows.begin);
     const Rows<T> result = this->rows_in(product.result, tokens).from(rows.begin);
@@ -30,9 +44,14 @@ class Phases : protected Walk<T> {
       return team_.backward_matrices[task.matrix].multiply(kernels_, own_.panel, operand, length_of(rows), lines,
                                                            result, product.adds, &this->lookahead_);
     }
-    team_.forward_matrices[task.matrix].multiply(kernels_, own_.panel, operand, length_of(rows), lines, result,
-                                                 find(product.bias, tokens)[0], &this->lookahead_,
-                                                 task.companion ? this->rows_in(task.companion, tokens) : result);
+    const T* bias = find(product.bias, tokens)[0];
+    const Rows<T> companion = task.companion ? this->rows_in(task.companion, tokens) : result;
+    if (direction_.packed != nullptr) {
+      return direction_.packed->matrices[task.matrix].multiply(prepared_operand(task), operand, length_of(rows), lines,
+                                                               result, bias, &this->lookahead_, companion);
+    }
+    team_.forward_matrices[task.matrix].multiply(kernels_, own_.panel, operand, length_of(rows), lines, result, bias,
+                                                 &this->lookahead_, companion);
   }
 
   void run(const step::Pointwise& pointwise, const Task<T>& task, const Tokens& tokens, Range rows, Range lines) const {

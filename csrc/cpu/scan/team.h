@@ -3,7 +3,7 @@
 
 #include "cpu/barrier.h"
 #include "cpu/scan/layer.h"
-#include "cpu/scan/matrices.h"
+#include "cpu/scan/packed_matrix.h"
 
 namespace torch_rnn::cpu {
 
@@ -54,6 +54,8 @@ class Team {
           row(carver.take<T>(lines_in<T>(layout.widest) * kLine<T>)),
           temporaries(carver.take<T>(layout.temporaries * kRoutineLines * kLine<T>)),
           panel(carver.take<T>(team.direction.packed != nullptr ? 0 : kPanelValues<T>)),
+          operands(carver.take<char>(
+              team.direction.packed != nullptr ? team.chunk_tokens * team.direction.packed->operand_offsets.back() : 0)),
           gathered(carver.take<T>(lines_in<T>(layout.widest_summed) * kLine<T> * (team.chunk_tokens + 1))),
           unrounded(carver.take<T>(team.has_one_chunk() ? kUnroundedRows * layout.widest_summed : 0)) {}
 
@@ -66,6 +68,7 @@ class Team {
     T* row;
     T* temporaries;
     T* panel;
+    char* operands;  // of the packed matrices that want theirs in another form
     T* gathered;  // a sum's operand, packed
     T* unrounded;
   };
@@ -124,7 +127,7 @@ class Team {
   const int64_t bundle_rows, chunk_tokens;  // at most
   Pool by_group, by_thread;
   Barrier* barriers = nullptr;  // one for each group, then one for all
-  // Of `Layout::products`, in whichever list goes with the program.
+  // Of `Layout::products`, in whichever list goes with the program, unless a plan has packed them.
   c10::SmallVector<ForwardMatrix<T>, kMostMatrices> forward_matrices;
   c10::SmallVector<BackwardMatrix<T>, kUsualMatrices> backward_matrices;
 
@@ -150,12 +153,9 @@ class Team {
     forward_matrices.clear();
     backward_matrices.clear();
     partial_sums_.clear();
+    if (direction.packed != nullptr) return;
     const int64_t tokens = layer.schedule->tokens(), chunks = (tokens + chunk_tokens - 1) / chunk_tokens;
     for (const auto& [matrix, when] : layout.products) {
-      if (direction.packed != nullptr) {
-        forward_matrices.emplace_back(direction.packed[forward_matrices.size()], matrix, nullptr);
-        continue;
-      }
       const StoredValues<const T> source = direction.weights[matrix.weight].from(matrix.first_row * matrix.depth);
       const MatrixUse use{tokens, when == step::kEach ? std::max(chunks, layer.schedule->longest()) : chunks,
                           source.format != Format::kNative, layer.batch_invariant};

@@ -27,7 +27,6 @@ class Worker : Phases<T> {
       }
     }
     std::fill_n(own_.sums, summed_values(), T{0});
-    if (direction_.packed != nullptr) return;
     for (const auto& matrix : team_.forward_matrices) pack(matrix);
     for (const auto& matrix : team_.backward_matrices) pack(matrix);
   }
@@ -105,6 +104,9 @@ class Worker : Phases<T> {
     for (size_t index = 0; index < tasks.size(); index += tasks[index].leads + 1) {
       const Task<T>& task = tasks[index];
       if (task.meets) meet_group();
+      if (own_.operands != nullptr) {
+        for (const Task<T>& each : tasks.subspan(index, task.leads + 1)) this->prepare_operand(each, tokens);
+      }
       if (task.leads > 0) {
         run_by_blocks(tasks.subspan(index, task.leads + 1), tokens);
       } else if (task.only_for_state < 0 || tokens.step > 0 || direction_.last_states[task.only_for_state]) {
@@ -119,7 +121,7 @@ class Worker : Phases<T> {
     constexpr int64_t kBlockLines = 4;
     const Range mine = this->lines_of(tasks.front());
     const bool at_once =
-        length_of(mine) <= kBlockLines || team_.forward_matrices[tasks.front().matrix].is_read_by_panels();
+        length_of(mine) <= kBlockLines || (direction_.packed == nullptr && team_.forward_matrices[tasks.front().matrix].is_read_by_panels());
     const int64_t blocks = at_once ? 1 : (length_of(mine) + kBlockLines - 1) / kBlockLines;
     const bool is_even = length_of(mine) == blocks * kBlockLines;  // which saves the divisions
     for (int64_t done = 0; done < blocks; ++done) {
