@@ -7,7 +7,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ALL_KINDS, ROOT, assert_close, assert_identical, flat, make, partitioned, partitions, shared_file, widths
+from support import (
+    ALL_KINDS,
+    ROOT,
+    assert_close,
+    assert_identical,
+    flat,
+    make,
+    partitioned,
+    partitions,
+    shared_file,
+    widths,
+)
 from test_matches_reference import draw_layer
 from test_plan import sequence
 from test_plan_scan import stored_and_loaded
@@ -189,10 +200,14 @@ def test_the_speech_model_makes_the_same_decisions():
         return exact(features)
 
     detector.stream = both
-    expected = torch.tensor(list(map(detector, voice_activity.windows(voice_activity.read_blocks(shared_file(SPEECH))))))
+    expected = torch.tensor(
+        list(map(detector, voice_activity.windows(voice_activity.read_blocks(shared_file(SPEECH)))))
+    )
     actual = nn.functional.conv1d(torch.cat(hidden).relu().unsqueeze(2), *detector.readout).sigmoid().flatten()
     agreement = ((actual > voice_activity.THRESHOLD) == (expected > voice_activity.THRESHOLD)).double().mean()
-    print(f"{agreement:.2%} of {len(actual)} decisions agree; probabilities differ by {(actual - expected).abs().max():.3f}")
+    print(
+        f"{agreement:.2%} of {len(actual)} decisions agree; probabilities differ by {(actual - expected).abs().max():.3f}"
+    )
     assert not actual.equal(expected)
     assert agreement >= 0.99
 

@@ -44,7 +44,8 @@ double estimate(const Workload& work, const Partition& partition, int64_t cache_
   // Loads from the shared cache hide only in part behind the arithmetic.
   const bool cached = recurrent_lines * kLineBytes <= 0.75 * real(cache_bytes);
   const double arithmetic = rows * work.line_cycles;
-  double step = recurrent_lines * (cached ? std::max(arithmetic, kCachedLoad) : std::max(arithmetic + 0.5, kSharedLoad));
+  double step =
+      recurrent_lines * (cached ? std::max(arithmetic, kCachedLoad) : std::max(arithmetic + 0.5, kSharedLoad));
   step += rows * columns * std::max(kPointwise, real(work.interpreted) / real(work.gates));
   if (partition.members > 1) {
     step += real(work.barriers) * kBarrier * (1 + partition.members / 16.0);

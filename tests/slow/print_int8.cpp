@@ -77,7 +77,8 @@ bool print_product(int64_t rows, int64_t columns, int64_t depth) {
     for (int64_t column = 0; column < columns; ++column) {
       int64_t sum = 0;
       for (int64_t index = 0; index < depth; ++index) {
-        const int byte = kBytesAreSigned ? int{static_cast<int8_t>(bytes[index])} : int{static_cast<uint8_t>(bytes[index])};
+        const int byte =
+            kBytesAreSigned ? int{static_cast<int8_t>(bytes[index])} : int{static_cast<uint8_t>(bytes[index])};
         sum += int64_t{byte - head.zero} * weights[column][index];
       }
       const float actual = c[row * (columns + 1) + column];

@@ -54,8 +54,9 @@ class Team {
           row(carver.take<T>(lines_in<T>(layout.widest) * kLine<T>)),
           temporaries(carver.take<T>(layout.temporaries * kRoutineLines * kLine<T>)),
           panel(carver.take<T>(team.direction.packed != nullptr ? 0 : kPanelValues<T>)),
-          operands(carver.take<char>(
-              team.direction.packed != nullptr ? team.chunk_tokens * team.direction.packed->operand_offsets.back() : 0)),
+          operands(carver.take<char>(team.direction.packed != nullptr
+                                         ? team.chunk_tokens * team.direction.packed->operand_offsets.back()
+                                         : 0)),
           gathered(carver.take<T>(lines_in<T>(layout.widest_summed) * kLine<T> * (team.chunk_tokens + 1))),
           unrounded(carver.take<T>(team.has_one_chunk() ? kUnroundedRows * layout.widest_summed : 0)) {}
 
@@ -69,7 +70,7 @@ class Team {
     T* temporaries;
     T* panel;
     char* operands;  // of the packed matrices that want theirs in another form
-    T* gathered;  // a sum's operand, packed
+    T* gathered;     // a sum's operand, packed
     T* unrounded;
   };
 

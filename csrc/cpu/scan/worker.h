@@ -121,7 +121,8 @@ class Worker : Phases<T> {
     constexpr int64_t kBlockLines = 4;
     const Range mine = this->lines_of(tasks.front());
     const bool at_once =
-        length_of(mine) <= kBlockLines || (direction_.packed == nullptr && team_.forward_matrices[tasks.front().matrix].is_read_by_panels());
+        length_of(mine) <= kBlockLines ||
+        (direction_.packed == nullptr && team_.forward_matrices[tasks.front().matrix].is_read_by_panels());
     const int64_t blocks = at_once ? 1 : (length_of(mine) + kBlockLines - 1) / kBlockLines;
     const bool is_even = length_of(mine) == blocks * kBlockLines;  // which saves the divisions
     for (int64_t done = 0; done < blocks; ++done) {
