@@ -49,13 +49,12 @@ def _torch_flags(torch: Torch) -> list[str]:
 def build_sanitized(directory: Path = Path("build/sanitized")) -> None:
     """A copy of the built package whose CPU engine, with this CPU's kernels, has AddressSanitizer and UBSan."""
     torch = require_torch()
-    in_use = subprocess.check_output(
-        [sys.executable, "-c", "import torch_rnn; print(torch_rnn._C.instruction_set())"], text=True
-    )
+    query = "from torch_rnn import _C; print(_C.instruction_set(), 'int8_' + _C.int8_form())"
+    in_use = subprocess.check_output([sys.executable, "-c", query], text=True).split()
 
     def sanitized(each: Object) -> Object:
         is_kernel = each.source.is_relative_to(libraries.CPU_KERNELS)
-        is_idle = is_kernel and not each.path.is_relative_to(OBJECTS / in_use.strip())
+        is_idle = is_kernel and each.path.relative_to(OBJECTS).parts[0] not in in_use
         if is_idle or each.source.parts[1] not in SANITIZED_FOLDERS:
             return each
         # These would keep every vector of the unrolled kernels in memory, and take the compiler many minutes.

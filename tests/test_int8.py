@@ -28,7 +28,7 @@ from torch import nn
 
 import torch_rnn
 from examples import voice_activity
-from torch_rnn import Plan, Scan, _C
+from torch_rnn import _C, Plan, Scan
 
 FORMS = _C._testing.runnable_int8_forms()
 
@@ -205,9 +205,7 @@ def test_the_speech_model_makes_the_same_decisions():
     )
     actual = nn.functional.conv1d(torch.cat(hidden).relu().unsqueeze(2), *detector.readout).sigmoid().flatten()
     agreement = ((actual > voice_activity.THRESHOLD) == (expected > voice_activity.THRESHOLD)).double().mean()
-    print(
-        f"{agreement:.2%} of {len(actual)} decisions agree; probabilities differ by {(actual - expected).abs().max():.3f}"
-    )
+    print(f"{agreement:.2%} of {len(actual)} decisions agree")
     assert not actual.equal(expected)
     assert agreement >= 0.99
 
