@@ -1,11 +1,12 @@
 """int8 plans. tests/slow/check_int8.py has the forms that this CPU may lack, and the language model."""
 
+import copy
 import struct
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import (
     ALL_KINDS,
@@ -82,12 +83,12 @@ def test_a_product_is_the_exact_sum_of_its_integers(form, depth, units, tmp_path
         assert_identical(plan.run(x[:rows])[0], expected[:rows])
 
 
-def check_plan(make_plan, x, exact, axis=0, counts=None, streams=True):
+def check_plan(make_plan, x, exact, axis=0, counts=None, streams=True, tolerance=0.03):
     """It is near float32, and its bits depend on neither the form, the threads, the batch, the cuts nor storing."""
     plan = make_plan(None)
     output, state = results = plan.run(x)
     assert plan.persistent_bytes < exact.persistent_bytes
-    assert 0 < error_of(output, exact.run(x)[0]) < 0.05
+    assert 0 < error_of(output, exact.run(x)[0]) < tolerance
     assert {each.dtype for each in flat(results)} == {torch.float32}
     with partitioned(counts):
         for form in FORMS:
@@ -106,16 +107,23 @@ def check_plan(make_plan, x, exact, axis=0, counts=None, streams=True):
 @settings(max_examples=20)
 @given(st.data())
 def test_every_layer_and_option(kind, data):
+    torch.manual_seed(data.draw(st.integers(0, 2**16)))
     wide = st.sampled_from([32, 33, 47, 64, 90])
     layer = draw_layer(lambda choices: data.draw(wide if choices is widths else choices), kind, False).float()
+    assume("thresholdedrelu" not in str(layer.activations))  # which jumps
     rows = data.draw(st.integers(2, 8))
+    x, exact, shaken = sequence(layer, 5, rows), Plan(layer, rows, 5), copy.deepcopy(layer)
+    # Some layers magnify any error, so the measure is what a change of 1% in each weight does.
+    for weight in shaken.parameters():
+        weight.data *= 1 + 0.01 * torch.randn_like(weight)
     check_plan(
         lambda form: int8_plan(layer, rows, 5, form),
-        sequence(layer, 5, rows),
-        Plan(layer, rows, 5),
+        x,
+        exact,
         int(layer.batch_first),
         data.draw(partitions),
-        not (layer.bidirectional or layer.reverse),
+        streams=not (layer.bidirectional or layer.reverse),
+        tolerance=3 * error_of(Plan(shaken, rows, 5).run(x)[0], exact.run(x)[0]),
     )
 
 

@@ -348,7 +348,7 @@ def test_wrong_arguments_of_a_plan_and_of_its_run():
         (ValueError, "batch_size is out of range", lambda: Plan(layer, 2**70)),
         (TypeError, "max_steps", lambda: Plan(layer, max_steps=1.5)),
         (TypeError, "dtype must be a torch.dtype", lambda: Plan(layer, dtype="float16")),
-        (ValueError, "dtype must be the layer's", lambda: Plan(layer, dtype=torch.int8)),
+        (ValueError, "dtype must be the layer's", lambda: Plan(layer, dtype=torch.int16)),
         (ValueError, r"cannot hold .* \(weight_hh_l0\)", lambda: Plan(large, dtype=torch.float16)),
         (RuntimeError, "weights.* memory of its own", lambda: Plan(torch_rnn.GRU(3, 4, device="meta"))),
         (RuntimeError, "hx must have shape", lambda: Plan(layer, 2).run(x, h[0])),

@@ -178,8 +178,8 @@ def test_entries_that_do_not_fit_are_named(path):
         (layer, {"weight.0": ("float32", [2**62, 8], b"")}, "impossible size"),
         (
             layer,
-            {"weight.0": ("int8", [12, 3], bytes(36))},
-            "does not read the type int8 of the stored entry 'weight.0'",
+            {"weight.0": ("uint8", [12, 3], bytes(36))},
+            "does not read the type uint8 of the stored entry 'weight.0'",
         ),
         (layer, {"scale.0": ("float32", [12], bytes(48))}, "does not know the stored entry 'scale.0'; a newer one may"),
         (layer, {"weight.3": None}, "weights must hold 4"),

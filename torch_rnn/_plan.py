@@ -62,7 +62,8 @@ class Plan:
         layer: a layer of torch_rnn, a cell, which counts as a stack of one, or a `Scan`.
         batch_size: the most rows of a run, and the rows of a stream.
         max_steps: the most steps of one call.
-        dtype: float16 or bfloat16 stores a float32 layer's matrices in 16 bits. Inputs and results stay float32.
+        dtype: float16 or bfloat16 stores a float32 layer's matrices in 16 bits. On the CPU, int8 stores and multiplies
+            them in 8. Inputs, states and results stay float32.
         example: for a `Scan`, the arguments of a call, `(x, state, *context)`. The context is frozen too.
     """
 

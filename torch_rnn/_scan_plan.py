@@ -261,8 +261,8 @@ class FrozenScan:
             self.share, self.obstacle = TorchShare(program, weights, contexts, likes), str(refusal)
 
     def native(self, batch_size: int, max_steps: int, dtype: torch.dtype | None) -> _C.Plan:
-        if dtype is not None and dtype not in _FLOATS:
-            raise ValueError(f"Plan: dtype must be the cell's, or float16 or bfloat16 for a float32 cell, got {dtype}")
+        if dtype is not None and dtype not in (*_FLOATS, torch.int8):
+            raise ValueError(f"Plan: dtype must be the cell's, or for float32 float16, bfloat16 or int8, got {dtype}")
         dtypes = {"dtype": _name_of(self.dtype), "stored_dtype": _name_of(dtype or self.dtype)}
         entries = self.entries | dtypes | {"batch_size": batch_size, "max_steps": max_steps}
         return _C.Plan.of_scan(entries, self.examples, self.device, self.share)

@@ -3,8 +3,9 @@
 #include <ATen/ops/zeros.h>
 
 #include <cstring>
+#include <deque>
 
-#include "cpu/scan/matrices.h"
+#include "cpu/scan/packed_matrix.h"
 #include "cpu/tensors.h"
 
 namespace torch_rnn::cpu {
@@ -29,14 +30,13 @@ void zero_gaps(const Sequences& sequences, const Sequence& output, int64_t units
 template <class T>
 class Frozen final : public FrozenStack {
  public:
-  Frozen(const std::shared_ptr<const Description>& stack, at::TensorList weights, at::ScalarType dtype,
-         at::ScalarType stored)
+  Frozen(const std::shared_ptr<const Description>& stack, at::TensorList weights, c10::ArrayRef<Int8Weight> quantized,
+         at::ScalarType dtype, at::ScalarType stored)
       : stack_(stack),
         dtype_(dtype),
         stored_(stored),
         units_(stack->output_units()),
-        outputs_(stack->directions * units_),
-        matrices_(stack->scans()) {
+        outputs_(stack->directions * units_) {
     const step::Step& first = stack->first();
     const size_t each = first.weights.size();
     for (int64_t index = 0, scan = 0; index < stack->layers; ++index) {
@@ -49,26 +49,43 @@ class Frozen final : public FrozenStack {
         direction.outputs.resize(first.outputs.size());
         direction.first_states.resize(first.states.size());
         direction.last_states.resize(first.states.size());
-        freeze(direction, layer.kernels, weights.slice(scan * each, each), matrices_[scan]);
+        const at::TensorList own = weights.slice(scan * each, each);
+        keep_vectors(direction, own);
+        direction.packed =
+            &packed_.emplace_back(*direction.layout, layer.kernels, own,
+                                  quantized.empty() ? quantized : quantized.slice(scan * each, each), stored);
       }
     }
   }
 
-  Tensors unpacked_weights() const override {
-    Tensors weights;
-    auto kept = weights_.begin();
-    for (const auto& layout : layouts_) {
+  std::pair<Tensors, Tensors> unpacked_weights() const override {
+    Tensors weights, scales;
+    auto kept = vectors_.begin();
+    for (size_t scan = 0; scan < layouts_.size(); ++scan) {
+      const Layout<T>& layout = *layouts_[scan];
       const size_t first = weights.size();
-      for (const step::Weight& weight : layout->step->weights) weights.push_back(at::zeros(weight.shape, stored_));
-      for (const auto& vector : layout->vectors) weights[first + vector.weight] = kept++->to(dtype_);
-      for (const auto& [shape, when] : layout->products) unpack(*kept++, shape, weights[first + shape.weight]);
+      for (const step::Weight& weight : layout.step->weights) weights.push_back(at::zeros(weight.shape, stored_));
+      scales.resize(weights.size());
+      for (const auto& vector : layout.vectors) weights[first + vector.weight] = kept++->to(dtype_);
+      for (size_t product = 0; product < layout.products.size(); ++product) {
+        const PackedMatrix<T>& matrix = packed_[scan].matrices[product];
+        const size_t index = first + layout.products[product].first.weight;
+        if (matrix.is_int8() && !scales[index].defined()) {
+          weights[index] = at::zeros(weights[index].sizes(), at::kChar);
+          scales[index] = at::zeros({weights[index].size(0)}, at::kFloat);
+        }
+        matrix.unpack(weights[index], scales[index]);
+      }
     }
-    return weights;
+    return {weights, scales};
   }
 
   int64_t weight_bytes() const override {
     int64_t bytes = 0;
-    for (const Tensor& weight : weights_) bytes += static_cast<int64_t>(weight.nbytes());
+    for (const Tensor& vector : vectors_) bytes += static_cast<int64_t>(vector.nbytes());
+    for (const PackedMatrices<T>& packed : packed_) {
+      for (const PackedMatrix<T>& matrix : packed.matrices) bytes += matrix.bytes();
+    }
     return bytes;
   }
 
@@ -115,34 +132,12 @@ class Frozen final : public FrozenStack {
  private:
   static constexpr at::ScalarType kSumType = c10::CppTypeToScalarType<T>::value;
 
-  void freeze(Direction<T>& direction, const Kernels<T>& kernels, at::TensorList weights,
-              std::vector<StoredValues<const T>>& matrices) {
-    const auto widened = [&](int weight) { return contiguous(weights[weight].to(kSumType)); };
-    const auto keep = [this](Tensor tensor) {
-      return stored_values<const T>(weights_.emplace_back(std::move(tensor)));
-    };
+  void keep_vectors(Direction<T>& direction, at::TensorList weights) {
     direction.weights.resize(weights.size());
-    for (const auto& vector : direction.layout->vectors)
-      direction.weights[vector.weight] = keep(widened(vector.weight).clone());
-    matrices.reserve(1);  // so that its address is not null
-    for (const auto& [shape, when] : direction.layout->products) {
-      const Tensor wide = widened(shape.weight);
-      const auto source = stored_values<const T>(wide).from(shape.first_row * shape.depth);
-      const Tensor packed = at::zeros({ForwardMatrix<T>(source, shape, nullptr).packed_size()}, wide.options());
-      const ForwardMatrix<T> matrix(source, shape, data_of<T>(packed));
-      matrix.pack(kernels, {0, matrix.packed_lines()}, 0, 1);
-      matrices.push_back(keep(packed.to(stored_)));
+    for (const auto& vector : direction.layout->vectors) {
+      vectors_.push_back(contiguous(weights[vector.weight].to(kSumType)).clone());
+      direction.weights[vector.weight] = stored_values<const T>(vectors_.back());
     }
-    direction.packed = matrices.data();
-  }
-
-  // The inverse of `ForwardMatrix::pack`.
-  static void unpack(const Tensor& packed, const step::Matrix& shape, const Tensor& weight) {
-    if (shape.size() == 0) return;
-    const int64_t columns = shape.units / shape.blocks;
-    const Tensor lines = packed.view({shape.parts * shape.blocks, lines_in<T>(columns), -1, kLine<T>});
-    const Tensor rows = lines.narrow(2, 0, shape.depth).transpose(2, 3).flatten(1, 2).narrow(1, 0, columns);
-    weight.view({-1}).narrow(0, shape.first_row * shape.depth, shape.size()).view(rows.sizes()).copy_(rows);
   }
 
   void bind(Layer<T>& layer, int64_t index, const Binding& binding, c10::ArrayRef<Sequence> inputs,
@@ -185,20 +180,20 @@ class Frozen final : public FrozenStack {
 
   const std::shared_ptr<const Description> stack_;
   const at::ScalarType dtype_, stored_;
-  const int64_t units_, outputs_;                             // of one direction, and of both
-  std::vector<std::vector<StoredValues<const T>>> matrices_;  // for each scan
-  std::vector<std::shared_ptr<const Layout<T>>> layouts_;     // likewise
+  const int64_t units_, outputs_;                          // of one direction, and of both
+  std::deque<PackedMatrices<T>> packed_;                   // for each scan
+  std::vector<std::shared_ptr<const Layout<T>>> layouts_;  // likewise
   std::vector<Layer<T>> layers_;
-  Tensors weights_;  // for each scan, its layout's vectors and then its products
+  Tensors vectors_;  // for each scan, those of its layout
 };
 
 }  // namespace
 
 std::unique_ptr<const FrozenStack> FrozenStack::make(const std::shared_ptr<const Description>& stack,
-                                                     at::TensorList weights, at::ScalarType dtype,
-                                                     at::ScalarType stored) {
-  if (dtype == at::kDouble) return std::make_unique<Frozen<double>>(stack, weights, dtype, stored);
-  return std::make_unique<Frozen<float>>(stack, weights, dtype, stored);
+                                                     at::TensorList weights, const Int8Weights& quantized,
+                                                     at::ScalarType dtype, at::ScalarType stored) {
+  if (dtype == at::kDouble) return std::make_unique<Frozen<double>>(stack, weights, quantized, dtype, stored);
+  return std::make_unique<Frozen<float>>(stack, weights, quantized, dtype, stored);
 }
 
 }  // namespace torch_rnn::cpu

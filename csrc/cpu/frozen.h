@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "common/work.h"
+#include "cpu/int8_weight.h"
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
 
@@ -39,13 +40,16 @@ struct Binding {
 
 class FrozenStack {
  public:
-  // Matrices are stored as `stored`, and the other weights in the type of sums. Layers hand on `dtype`.
+  // Matrices are stored as `quantized` has them, or else as `stored`, and the other weights in the type of sums. Layers
+  // hand on `dtype`, which is float32 if any weight is quantized.
   static std::unique_ptr<const FrozenStack> make(const std::shared_ptr<const Description>& stack,
-                                                 at::TensorList weights, at::ScalarType dtype, at::ScalarType stored);
+                                                 at::TensorList weights, const Int8Weights& quantized,
+                                                 at::ScalarType dtype, at::ScalarType stored);
   virtual ~FrozenStack() = default;
 
-  // As they were given, but for the matrices' rounding. What no phase reads is zero.
-  virtual Tensors unpacked_weights() const = 0;
+  // As they were given, but for the matrices' rounding. What no phase reads is zero. The second list has the scales of
+  // those in int8, and is undefined elsewhere.
+  virtual std::pair<Tensors, Tensors> unpacked_weights() const = 0;
   virtual int64_t weight_bytes() const = 0;
 
   // Of a workspace that is large enough for any run up to this size that has no reset.

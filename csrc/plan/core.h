@@ -34,7 +34,8 @@ struct PlanWorkspace {
 
 class Plan::Core {
  public:
-  Core(const LayerOptions& layer, at::TensorList weights, const PlanOptions& limits);
+  // `quantized` are those of the weights that were stored in int8.
+  Core(const LayerOptions& layer, at::TensorList weights, const PlanOptions& limits, cpu::Int8Weights quantized = {});
   Core(const Core&) = delete;
   Core& operator=(const Core&) = delete;
   ~Core() = default;
@@ -71,10 +72,13 @@ class Plan::Core {
   bool needs_all_rows = false;  // each has its own context
 
  private:
+  // That of the matrices which are not in int8.
+  at::ScalarType stored_floats() const { return limits.dtype == at::kChar ? dtype() : limits.dtype.value_or(dtype()); }
+
   Core(EntryReader& reader, const Tensor& like, const PlanOptions& limits, TorchShare share);
 
   void take_limits(const PlanOptions& given, at::TensorList weights, const Options* names);
-  void freeze_for_cpu(at::TensorList weights);
+  void freeze_for_cpu(at::TensorList weights, cpu::Int8Weights quantized);
   Tensor empty(at::IntArrayRef sizes, at::ScalarType dtype) const;
   Call call_of(const Tensor& input, at::TensorList hx) const;
 

@@ -12,7 +12,8 @@
 
 namespace torch_rnn {
 
-// Each is a bool, an integer, a float, a text, a list of integers, or a tensor of floats with at least one axis.
+// Each is a bool, an integer, a float, a text, a list of integers, or a tensor of floats or of int8 with at least one
+// axis.
 using Entries = std::map<std::string, c10::IValue>;
 
 // Such as "float32".

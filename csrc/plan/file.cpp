@@ -185,8 +185,9 @@ class Reader {
       std::ranges::copy(values, reinterpret_cast<char*>(list.data()));
       return list;
     }
-    TORCH_CHECK_VALUE(!sizes.empty() && c10::isFloatingType(dtype), "Plan: this torch_rnn does not read the type ",
-                      type, " of the stored entry '", name, "'; a newer one may");
+    TORCH_CHECK_VALUE(!sizes.empty() && (c10::isFloatingType(dtype) || dtype == at::kChar),
+                      "Plan: this torch_rnn does not read the type ", type, " of the stored entry '", name,
+                      "'; a newer one may");
     Tensor tensor = at::empty(sizes, dtype);
     std::ranges::copy(values, static_cast<char*>(tensor.mutable_data_ptr()));
     return tensor;

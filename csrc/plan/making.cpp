@@ -36,18 +36,40 @@ void add_options(Entries& entries, const Options& options) {
 }
 
 void add_tensors(Entries& entries, const char* name, const Tensors& tensors) {
-  for (size_t index = 0; index < tensors.size(); ++index) entries[c10::str(name, ".", index)] = tensors[index];
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (tensors[index].defined()) entries[c10::str(name, ".", index)] = tensors[index];
+  }
 }
 
-Tensors read_weights(EntryReader& reader, const Tensor& like, at::ScalarType stored) {
+cpu::Int8Weight read_int8(EntryReader& reader, size_t index, const Tensor& values) {
+  EntryReader::require(cpu::keeps_int8_bounds(values), c10::str("weight.", index), "a matrix within int8's bounds");
+  const std::string name = c10::str("scale.", index);
+  const c10::IValue& entry = reader.any(name);
+  const Tensor scales = entry.isTensor() ? entry.toTensor() : Tensor();
+  EntryReader::require(scales.defined() && scales.scalar_type() == at::kFloat && scales.dim() == 1 &&
+                           scales.size(0) == values.size(0) && scales.isfinite().all().item<bool>(),
+                       name, "a finite float32 for each row");
+  return {values, scales};
+}
+
+// One in int8 goes into `quantized`, and leaves zeros of its shape in the list.
+Tensors read_weights(EntryReader& reader, const Tensor& like, at::ScalarType stored, cpu::Int8Weights& quantized) {
   Tensors weights = reader.tensors("weight");
+  quantized.resize(weights.size());
   for (size_t index = 0; index < weights.size(); ++index) {
-    const at::ScalarType dtype = weights[index].scalar_type();
+    Tensor& weight = weights[index];
+    const at::ScalarType dtype = weight.scalar_type();
     EntryReader::require(dtype == like.scalar_type() || dtype == stored, c10::str("weight.", index),
                          "of the plan's dtype or of the stored one");
-    weights[index] = weights[index].to(like.options());
+    if (dtype == at::kChar) quantized[index] = read_int8(reader, index, weight);
+    weight = quantized[index] ? like.new_zeros({}).expand(weight.sizes()) : weight.to(like.options());
   }
   return weights;
+}
+
+bool can_hold(at::ScalarType stored, const Tensor& weight) {
+  if (stored != at::kChar) return weight.to(stored).isinf().equal(weight.isinf());
+  return !cpu::suits_int8(weight.sizes()) || weight.isfinite().all().item<bool>();
 }
 
 Tensors copies_of(at::TensorList weights, at::ScalarType dtype) {
@@ -70,25 +92,33 @@ void Plan::Core::take_limits(const PlanOptions& given, at::TensorList weights, c
   limits = {signature.batch_size = given.batch_size, signature.max_steps = given.max_steps, stored};
   TORCH_CHECK_VALUE(has_fused_dtype(like_), "Plan: the layer must be float64, float32, float16 or bfloat16, got ",
                     dtype_name(own));
-  const bool is_narrow = stored == at::kHalf || stored == at::kBFloat16;
+  const bool is_narrow = stored == at::kHalf || stored == at::kBFloat16 || stored == at::kChar;
   TORCH_CHECK_VALUE(stored == own || (own == at::kFloat && is_narrow), "Plan: dtype must be ",
                     names != nullptr ? "the layer's, " : "that in which the cell's step is computed, ", dtype_name(own),
-                    ", or float16 or bfloat16 if that is float32, got ", dtype_name(stored));
+                    ", or float16, bfloat16 or int8 if that is float32, got ", dtype_name(stored));
+  TORCH_CHECK_VALUE(stored != at::kChar || (like_.is_cpu() && !cuda::is_on_gpu(like_)),
+                    "Plan: dtype int8 needs the CPU, since no GPU backend has int8 products, got ", like_.device());
   for (int64_t index = 0; index < std::ssize(weights) && stored != own; ++index) {
     if (names == nullptr && weights[index].dim() == 1) continue;  // a step's vectors keep their dtype
-    TORCH_CHECK_VALUE(weights[index].to(stored).isinf().equal(weights[index].isinf()), "Plan: dtype ",
-                      dtype_name(stored), " cannot hold the largest values of ",
+    TORCH_CHECK_VALUE(can_hold(stored, weights[index]), "Plan: dtype ", dtype_name(stored), " cannot hold the ",
+                      stored == at::kChar ? "infinities or NaNs" : "largest values", " of ",
                       names != nullptr ? Name("weights", index, names) : Name("a matrix of the cell"));
   }
 }
 
-void Plan::Core::freeze_for_cpu(at::TensorList weights) {
+void Plan::Core::freeze_for_cpu(at::TensorList weights, cpu::Int8Weights quantized) {
   Tensors resolved;
   for (const Tensor& weight : weights) resolved.push_back(weight.detach().resolve_neg());
-  frozen_ = cpu::FrozenStack::make(description_, resolved, dtype(), limits.dtype.value_or(dtype()));
+  quantized.resize(weights.size());
+  for (size_t index = 0; index < weights.size() && limits.dtype == at::kChar; ++index) {
+    if (!quantized[index] && cpu::suits_int8(weights[index].sizes())) quantized[index] = cpu::quantize(resolved[index]);
+  }
+  frozen_ = cpu::FrozenStack::make(description_, resolved, quantized, dtype(), stored_floats());
 }
 
-Plan::Core::Core(const LayerOptions& layer, at::TensorList weights, const PlanOptions& given) : options{layer} {
+Plan::Core::Core(const LayerOptions& layer, at::TensorList weights, const PlanOptions& given,
+                 cpu::Int8Weights quantized)
+    : options{layer} {
   const PlanMode mode;
   Call call;
   call.options = options;
@@ -111,13 +141,15 @@ Plan::Core::Core(const LayerOptions& layer, at::TensorList weights, const PlanOp
   for (int64_t state = 0; state < states; ++state)
     signature.states.push_back({states == 1 ? "" : c10::str("[", state, "]"), {units_.of_state(state)}, dtype()});
 
-  weights_ = copies_of(weights, limits.dtype.value_or(dtype()));
+  weights_ = copies_of(weights, stored_floats());
   const Tensor one = weights_.front().new_zeros({1});
   Tensors hx;
   for (const Leaf& state : signature.states) hx.push_back(one.expand(signature.state_shape(state, limits.batch_size)));
   call = call_of(one.expand({limits.max_steps, limits.batch_size, units_.inputs}), hx);
   const Engine engine = choose_engine(call).engine;
   backend = backend_name(engine);
+  TORCH_CHECK_VALUE(engine == Engine::kCpu || limits.dtype != at::kChar,
+                    "Plan: dtype int8 needs the backend 'cpu', and the layer has '", backend, "'");
   // Only the longest calls of a plan may be too long for cuDNN.
   call.input = call.input.narrow(0, 0, 1);
   if (cuda::is_on_gpu(one) && choose_engine(call).engine == Engine::kCudnn) {
@@ -127,7 +159,7 @@ Plan::Core::Core(const LayerOptions& layer, at::TensorList weights, const PlanOp
   }
   if (engine != Engine::kCpu) return;
   weights_.clear();
-  freeze_for_cpu(weights);
+  freeze_for_cpu(weights, std::move(quantized));
 }
 
 Plan::Core::Core(EntryReader& reader, const Tensor& like, const PlanOptions& given, TorchShare share)
@@ -141,7 +173,8 @@ Plan::Core::Core(EntryReader& reader, const Tensor& like, const PlanOptions& giv
   description_ = std::make_shared<const Description>(description);
   const step::Step& step = description_->first();
 
-  const Tensors weights = read_weights(reader, like, given.dtype.value_or(dtype()));
+  cpu::Int8Weights quantized;
+  const Tensors weights = read_weights(reader, like, given.dtype.value_or(dtype()), quantized);
   EntryReader::require(weights.size() == step.weights.size(), "step", "one with as many weights as there are");
   for (int64_t index = 0; index < std::ssize(weights); ++index) {
     check_real(checker("Plan"), {"weights", index}, weights[index]);
@@ -165,7 +198,7 @@ Plan::Core::Core(EntryReader& reader, const Tensor& like, const PlanOptions& giv
 
   if (like.is_cpu() && !cuda::is_on_gpu(like)) {
     backend = backend_name(Engine::kCpu);
-    freeze_for_cpu(weights);
+    freeze_for_cpu(weights, std::move(quantized));
     return;
   }
   TORCH_CHECK_VALUE(cuda::is_on_gpu(like), "Plan: a scan must be on the CPU or on a CUDA device, got ", like.device());
@@ -193,9 +226,10 @@ Plan Plan::Core::plan_of(const Entries& entries, at::Device device, TorchShare s
     reader.finish();
   } else {
     const LayerOptions layer = read_options(reader);
-    const Tensors weights = read_weights(reader, like, stored);
+    cpu::Int8Weights quantized;
+    const Tensors weights = read_weights(reader, like, stored, quantized);
     reader.finish();
-    core = std::make_shared<Core>(layer, weights, limits);
+    core = std::make_shared<Core>(layer, weights, limits, std::move(quantized));
   }
   std::ranges::copy_if(entries, std::inserter(core->notes_, core->notes_.end()),
                        [](const auto& entry) { return !entry.second.isTensor(); });
@@ -211,7 +245,9 @@ Entries Plan::Core::entries_of(const Plan& plan) {
   entries["stored_dtype"] = short_name(core.limits.dtype.value_or(core.dtype()));
   entries["batch_size"] = core.limits.batch_size;
   entries["max_steps"] = core.limits.max_steps;
-  add_tensors(entries, "weight", core.frozen_ ? core.frozen_->unpacked_weights() : core.weights_);
+  const auto [weights, scales] = core.frozen_ ? core.frozen_->unpacked_weights() : std::pair(core.weights_, Tensors());
+  add_tensors(entries, "weight", weights);
+  add_tensors(entries, "scale", scales);
   if (core.wiring_) add_tensors(entries, "table", core.wiring_->tables());
   return entries;
 }
