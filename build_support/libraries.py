@@ -16,6 +16,7 @@ SOURCES = Path("csrc")
 PUBLIC_HEADERS = Path("torch_rnn/include")
 CPU_KERNELS = SOURCES / "cpu/kernels"
 INT8_KERNELS = CPU_KERNELS / "int8"
+PAIR_KERNELS = CPU_KERNELS / "pairs"
 CUDA_PLATFORM = SOURCES / "cuda/platform"
 BINDINGS = SOURCES / "python"
 FOLDERS_WITH_OPERATORS = ("ops", "plan", "python")
@@ -81,6 +82,10 @@ INT8_FORMS = {
     "aarch64": [_int8_form("neon_dot", NEON, "-march=armv8.2-a+dotprod")],
 }
 
+# csrc/cpu/bfloat16.cpp has the same list.
+PORTABLE_PAIRS = replace(PORTABLE, name="pairs_portable")
+PAIR_FORMS = {"x86_64": [replace(AVX512, name="pairs_avx512", flags=f"{AVX512.flags} -mavx512bf16")]}
+
 
 def _user_flags() -> list[str]:
     return shlex.split(os.environ.get("CXXFLAGS", ""))
@@ -132,6 +137,8 @@ def library_objects(directory: Path, torch: Torch) -> list[Object]:
         objects += kernel_objects(directory, each)
     for each in int8_forms(platform.machine()):
         objects += kernel_objects(directory, each, INT8_KERNELS)
+    for each in [PORTABLE_PAIRS, *PAIR_FORMS.get(platform.machine(), [])]:
+        objects += kernel_objects(directory, each, PAIR_KERNELS)
     return objects
 
 

@@ -1,4 +1,4 @@
-"""On a CPU with bfloat16 instructions, `auto` leaves large bfloat16 calls to torch. These tests pretend to have one."""
+"""On a CPU with AMX or Arm's bfloat16 instructions, `auto` leaves large bfloat16 calls to torch. These tests pretend to have one."""
 
 import pytest
 import torch

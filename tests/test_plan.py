@@ -409,9 +409,10 @@ for layer, rows, dtype in [
     (torch_rnn.GRU(9, 300, 3, batch_first=True, reset_after=False, activations=["Sigmoid", "Relu"]), 1, torch.bfloat16),
     (torch_rnn.LSTM(64, 200, 2, proj_size=50, layer_norm=True, zoneout=0.1), 200, None),
     (torch_rnn.SLSTM(8, 16, 9), 4, None),
+    (torch_rnn.LSTM(8, 64, 3), 1, None),  # in stages
 ]:
-    shapes = [[rows], *([rows, steps] if layer.batch_first else [steps, rows] for steps in (30, 2))]
-    report(torch_rnn.Plan(layer, rows, 30, dtype), rows, [torch.randn(*shape, layer.input_size) for shape in shapes])
+    shapes = [[rows], *([rows, steps] if layer.batch_first else [steps, rows] for steps in (60, 2))]
+    report(torch_rnn.Plan(layer, rows, 60, dtype), rows, [torch.randn(*shape, layer.input_size) for shape in shapes])
 for cell in (scan_cells.GruD(), scan_cells.Augru(), scan_cells.AdaptiveLif(), scan_cells.Buckets()):
     example = cell.example(30, 4)
     inputs = [tree_map(lambda each: each[steps], example[0]) for steps in (0, slice(30), slice(2))]
@@ -424,4 +425,4 @@ def test_a_streams_call_with_out_never_reaches_malloc(tmp_path):
     subprocess.run([*compiler(), "-std=c++20", "-fPIC", "-shared", source, "-o", tmp_path / "counter.so"], check=True)
     variables = {"LD_PRELOAD": str(tmp_path / "counter.so"), "OMP_NUM_THREADS": "2"}
     result = run_python("-c", COUNT_ALLOCATIONS, cwd=ROOT / "tests", **variables)
-    assert result.stdout.splitlines() == ["0 0 0 0 0 True"] * 8, result.stderr
+    assert result.stdout.splitlines() == ["0 0 0 0 0 True"] * 9, result.stderr

@@ -4,18 +4,44 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/util/env.h>
 
-#ifdef __aarch64__
+#include <atomic>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
+#include "cpu/instruction_sets.h"
+
 namespace torch_rnn::cpu {
+
+// clang-format off
+namespace pairs_portable { extern const PairKernels<float> kPairKernels; }
+namespace pairs_avx512 { extern const PairKernels<float> kPairKernels; }
+// clang-format on
+
 namespace {
 
-// The variable overrides what the CPU reports.
-bool has_bfloat16_instructions() {
-  if (const auto given = c10::utils::check_env("TORCH_RNN_CPU_HAS_BFLOAT16")) return *given;
+std::atomic<bool> portable_pairs_are_forced = false;
+
+std::optional<bool> users_word() { return c10::utils::check_env("TORCH_RNN_CPU_HAS_BFLOAT16"); }
+
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16") != 0;  // so has each CPU with AMX
+bool has_amx() {
+  constexpr unsigned kAmxBfloat16 = 1U << 22U;
+  static const bool found = [] {
+    unsigned features = 0, unused = 0;
+    return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 && (features & kAmxBfloat16) != 0;
+  }();
+  return found;
+}
+#endif
+
+bool only_torch_has_instructions() {
+  if (const auto given = users_word()) return *given;
+#ifdef __x86_64__
+  return has_amx();
 #elif defined(__aarch64__) && defined(HWCAP2_BF16)
   return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
 #else
@@ -42,13 +68,26 @@ bool is_small(const Call& call) {
 
 }  // namespace
 
+const PairKernels<float>* active_pair_kernels() {
+  if (portable_pairs_are_forced) return &pairs_portable::kPairKernels;
+#ifdef __x86_64__
+  // CPUs with AMX have the instruction too, but are reported to run it more slowly than float32.
+  if (__builtin_cpu_supports("avx512bf16") && !has_amx() &&
+      std::string_view(active_instruction_set().name) == "avx512" && users_word().value_or(true))
+    return &pairs_avx512::kPairKernels;
+#endif
+  return nullptr;
+}
+
+void force_portable_pairs(bool forced) { portable_pairs_are_forced = forced; }
+
 bool torch_is_faster(const Call& call) {
   const Tensor& input = call.input;
   if (input.scalar_type() != at::kBFloat16 || !input.is_cpu()) return false;
   if (at::areAnyTensorSubclassLike(call.differentiable()) || input.numel() == 0) return false;
   const at::Context& context = at::globalContext();
   if (context.deterministicAlgorithms() || !at::hasMKLDNN() || !context.userEnabledMkldnn()) return false;
-  return !is_small(call) && has_bfloat16_instructions();
+  return !is_small(call) && only_torch_has_instructions();
 }
 
 }  // namespace torch_rnn::cpu

@@ -1,10 +1,25 @@
-// Some CPUs multiply bfloat16 several times as fast as float32. torch uses those instructions, and this engine does
-// not.
+// Who multiplies bfloat16 on a CPU that has instructions for it. This engine uses AVX512-BF16. It has no kernels for
+// AMX or Arm's, and torch has.
 #pragma once
 
 #include "common/call.h"
+#include "cpu/pairs.h"
+#include "torch_rnn/api.h"
 
 namespace torch_rnn::cpu {
+
+// Null where widening to float32 is the best that the engine can do.
+TORCH_RNN_API const PairKernels<float>* active_pair_kernels();
+
+// For matrices that are stored as `dtype`.
+template <class T>
+const PairKernels<T>* pair_kernels_for(at::ScalarType dtype) {
+  if constexpr (std::is_same_v<T, float>) return dtype == at::kBFloat16 ? active_pair_kernels() : nullptr;
+  return nullptr;
+}
+
+// For tests: has the portable kernels multiply pairs, on any CPU.
+TORCH_RNN_API void force_portable_pairs(bool forced);
 
 // Whether torch's own kernel should take a call that both it and this engine can run. Never while tracing, so that it
 // adds no guard and a graph does not depend on the CPU that made it, and never in deterministic mode, where only this

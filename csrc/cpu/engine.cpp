@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "cpu/bfloat16.h"
+#include "cpu/partition.h"
 #include "cpu/tensors.h"
 
 namespace torch_rnn::cpu {
@@ -30,6 +32,34 @@ Schedule schedule_of(const Operands& call) {
                    .mask = data_of<const uint8_t>(mask),
                    .reset = data_of<const uint8_t>(reset)});
 }
+
+// Collects layers until there are as many as run side by side.
+template <class T>
+class Stages {
+ public:
+  // `left` counts this layer and those that could follow it at once.
+  void add(Layer<T> layer, int64_t left) {
+    if (layers_.empty()) wanted_ = count_stages(layer, left);
+    layers_.push_back(std::move(layer));
+    if (std::ssize(layers_) < wanted_) return;
+    run_scans<T>(layers_);
+    layers_.clear();
+    tensors_.clear();
+    layouts_.clear();
+  }
+
+  // Both last until the next layer has run.
+  void keep(const Tensor& tensor) { tensors_.push_back(tensor); }
+  const Layout<T>* keep(std::shared_ptr<const Layout<T>> layout) {
+    return layouts_.emplace_back(std::move(layout)).get();
+  }
+
+ private:
+  int wanted_ = 1;
+  c10::SmallVector<Layer<T>, 1> layers_;
+  c10::SmallVector<Tensor, kMostStages> tensors_;
+  c10::SmallVector<std::shared_ptr<const Layout<T>>, kMostStages> layouts_;
+};
 
 // One call, taken layer by layer. Scans read and write 16-bit tensors where they lie.
 template <class T>
@@ -61,6 +91,7 @@ class Stack {
     for (const Tensor& state : final_states) prepare_states(state);
     for (const Tensor& sequence : sequences) prepare_token_rows(sequence);
 
+    Stages<T> stages;
     Tensor input = input_;
     for (int64_t index = 0; index < stack_.layers; ++index) {
       const bool last = index + 1 == stack_.layers;
@@ -75,17 +106,16 @@ class Stack {
       prepare_token_rows(output);
 
       Layer<T> layer = layer_with_arguments(index, input);
-      std::array<std::shared_ptr<const Layout<T>>, 2> layouts;
+      stages.keep(input);
       for (int64_t side = 0; side < stack_.directions; ++side) {
         Direction<T>& direction = layer.directions[side];
         const int64_t scan = index * stack_.directions + side;
-        layouts[side] = forward_layout<T>(stack_.step_of(index, side), saved_.records.defined());
-        direction.layout = layouts[side].get();
+        direction.layout = stages.keep(forward_layout<T>(stack_.step_of(index, side), saved_.records.defined()));
         add_sequences(direction.outputs, output, side * stack_.output_units(), sequences, scan);
         add_slices(direction.first_states, hx_, scan);
         add_slices(direction.last_states, final_states, scan);
       }
-      run_scans(layer);
+      stages.add(std::move(layer), call_.dropout_mask.defined() ? 1 : stack_.layers - index);
 
       if (!last && call_.dropout_mask.defined()) output.mul_(call_.dropout_mask[index]);
       input = output;
@@ -102,12 +132,13 @@ class Stack {
     for (const Tensor& sequence : side_grads) prepare_token_rows(sequence);
     const int64_t lowest = work_.lowest_layer_for(grads);
 
+    Stages<T> stages;
     Tensor output = work_.returns_output ? with_dense_or_constant_rows(given.front()) : Tensor();
     for (int64_t index = stack_.layers - 1; index >= lowest; --index) {
       const Tensor operand = index == 0 ? input_ : saved_.layer_inputs[index - 1];
       Layer<T> layer = layer_with_arguments(index, operand);
       std::array<Tensor, 2> input;  // by direction, since the two may run at the same time
-      std::array<std::shared_ptr<const Layout<T>>, 2> layouts;
+      stages.keep(output);
       for (int64_t side = 0; side < stack_.directions; ++side) {
         if (index > lowest || (index == 0 && grads.front().defined())) {
           input[side] = index == 0 && side == 0 ? grads.front() : empty_token_rows(operand.size(-1));
@@ -121,10 +152,9 @@ class Stack {
         add_slices(direction.first_states, given.slice(1, states_), scan);
         add_slices(direction.last_states, grads.slice(1, states_), scan);
         add_slices(direction.weight_grads, weight_grads.slice(scan * weights_each_, weights_each_), 0);
-        layouts[side] = backward_layout<T>(stack_.step_of(index, side), wanted_by(direction));
-        direction.layout = layouts[side].get();
+        direction.layout = stages.keep(backward_layout<T>(stack_.step_of(index, side), wanted_by(direction)));
       }
-      run_scans(layer);
+      stages.add(std::move(layer), call_.dropout_mask.defined() ? 1 : index + 1 - lowest);
 
       output = input[1].defined() ? input[0].add_(input[1]) : input[0];
       if (index > lowest && call_.dropout_mask.defined()) output.mul_(call_.dropout_mask[index - 1]);
@@ -175,6 +205,7 @@ class Stack {
   Layer<T> layer_with_arguments(int64_t index, const Tensor& input) const {
     Layer<T> layer{active_kernels<T>(), &schedule_, available_threads()};
     layer.batch_invariant = at::globalContext().deterministicAlgorithms();
+    layer.pairs = pair_kernels_for<T>(input_.scalar_type());
     for (int64_t side = 0; side < stack_.directions; ++side) {
       const int64_t scan = index * stack_.directions + side;
       Direction<T>& direction = layer.directions.emplace_back();

@@ -112,20 +112,24 @@ class Frozen final : public FrozenStack {
         zero_gaps(sequences, binding.outputs[index], stack_->directions * stack_->output_units(index));
     }
     if (workspace.schedule.runs() == 0) return;
-    auto* const own = std::any_cast<std::vector<Layer<T>>>(&workspace.layers);
+    if (!workspace.layers.has_value()) workspace.layers = layers_;
+    const std::span own(std::any_cast<std::vector<Layer<T>>&>(workspace.layers));
     std::array<Sequence, 2> between{};
     for (size_t index = 0; index < layers_.size(); ++index) {
       const bool last = index + 1 == layers_.size();
       if (!last) between[index % 2] = buffer_in(workspace.layer_outputs[index % 2], sequences);
-      std::optional<Layer<T>> copy;
-      Layer<T>& layer = own != nullptr ? (*own)[index] : copy.emplace(layers_[index]);
+      Layer<T>& layer = own[index];
       layer.schedule = &workspace.schedule;
       layer.threads = std::min(layers_[index].threads, available_threads());
       layer.scratch = workspace.scratch.memory ? &workspace.scratch : nullptr;
       bind(layer, static_cast<int64_t>(index), binding,
            index == 0 ? binding.inputs : c10::ArrayRef(&between[1 - index % 2], 1),
            last ? binding.outputs : c10::ArrayRef(&between[index % 2], 1));
-      run_scans(layer);
+    }
+    for (std::span<const Layer<T>> left = own; !left.empty();) {
+      const int stages = count_stages(left.front(), std::ssize(left));
+      run_scans(left.first(stages));
+      left = left.subspan(stages);
     }
   }
 
@@ -173,7 +177,7 @@ class Frozen final : public FrozenStack {
     int64_t bytes = 0;
     for (Layer<T> layer : layers_) {
       layer.schedule = &largest;
-      bytes = std::max(bytes, most_frozen_scratch(layer));
+      bytes = std::max(bytes, most_frozen_scratch(layer, stack_->layers));
     }
     return bytes;
   }

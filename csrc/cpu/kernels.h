@@ -18,8 +18,8 @@ template <class T>
 constexpr int64_t kLine = kLineBytes / static_cast<int64_t>(sizeof(T));
 
 // How values lie in memory: as the type that is computed in, or, if that is float, in 16 bits. Only `pack_row`
-// reads bools, as 0 and 1.
-enum class Format : uint8_t { kNative, kFloat16, kBFloat16, kBool };
+// reads bools, as 0 and 1, and only the kernels of pairs.h read pairs.
+enum class Format : uint8_t { kNative, kFloat16, kBFloat16, kBool, kPairs };
 
 template <class T>
 TORCH_RNN_INLINE constexpr int64_t bytes_of(Format format) {

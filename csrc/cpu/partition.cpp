@@ -80,6 +80,30 @@ Partition choose_partition(const Workload& workload, int threads, int64_t cache_
   return best;
 }
 
+int64_t staged_chunk(int64_t tokens, int64_t runs) {
+  constexpr int64_t kChunks = 8, kLeastTokens = 12;
+  return std::min(std::max({tokens / kChunks, kLeastTokens, runs}), kMostChunkTokens);
+}
+
+int choose_stages(const Workload& first, int most, int threads, int64_t cache_bytes) {
+  constexpr int64_t kLeastSteps = 32;
+  const int stages = std::min(most, threads);
+  if (stages == 1 || first.longest < kLeastSteps) return 1;
+  Workload next = first;
+  next.input_depth = first.recurrent_depth;
+  const double chunks = static_cast<double>(first.tokens) / static_cast<double>(staged_chunk(first.tokens, first.runs));
+  const auto alone = [&](const Workload& work) {
+    return estimate(work, choose_partition(work, threads, cache_bytes), cache_bytes);
+  };
+  // Each of its short chunks reads all weights again, and backward their gradients too.
+  const auto as_stage = [&](const Workload& work) {
+    const auto lines = static_cast<double>(work.gates * work.lines * (work.input_depth + work.recurrent_depth));
+    return estimate(work, {}, cache_bytes) + chunks * (kBarrier + lines * (work.backward ? kSharedLoad : 1));
+  };
+  const double staged = kStartTeam + std::max(as_stage(first), as_stage(next)) * (1 + (stages - 1) / chunks);
+  return staged < alone(first) + (stages - 1) * alone(next) ? stages : 1;
+}
+
 Partition thin_out(const Workload& workload, const Partition& usual, int64_t cache_bytes) {
   if (usual.members > 1 && workload.sums_by_member) return usual;
   // Only backward sums across rows, and so depends on the groups.

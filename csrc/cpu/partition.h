@@ -1,4 +1,4 @@
-// How threads share one layer.
+// How threads share one layer, or a few.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +16,7 @@ struct Partition {
   int groups = 1;
   int members = 1;
   bool in_turn = false;  // the calling thread does each one's share, one after another; needs one member
+  int stages = 1;        // read only where the partition is forced
 
   int threads() const { return directions * groups * members; }
 };
@@ -36,6 +37,17 @@ struct Workload {
 
 // The partition with the least estimated time on at most `threads` cores that each have `cache_bytes` to themselves.
 TORCH_RNN_API Partition choose_partition(const Workload& workload, int threads, int64_t cache_bytes);
+
+// Layers of one direction can run side by side as *stages*, each on one thread and a chunk behind the one that it
+// reads. That uses several cores for a few rows of a small layer, with no barrier in a step.
+constexpr int kMostStages = 4;
+constexpr int64_t kMostChunkTokens = 192;
+
+// The most tokens in a chunk of a stage.
+int64_t staged_chunk(int64_t tokens, int64_t runs);
+
+// How many layers are best run as stages, from one with this workload on. 1 is that layer by itself.
+TORCH_RNN_API int choose_stages(const Workload& first, int most, int threads, int64_t cache_bytes);
 
 // What is best in place of `usual` while other processes hold the cores, among those that give the same bits.
 Partition thin_out(const Workload& workload, const Partition& usual, int64_t cache_bytes);

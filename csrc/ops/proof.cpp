@@ -207,7 +207,9 @@ std::string error_in(const std::function<void()>& trial) {
     return {};
   } catch (const std::exception& error) {
     std::string message = message_of(error);
-    if (message.find("out of memory") != std::string::npos || message.find("ALLOC_FAILED") != std::string::npos) throw;
+    for (const char* passing : {"out of memory", "ALLOC_FAILED", "synchronizing CUDA operation"}) {
+      if (message.find(passing) != std::string::npos) throw;
+    }
     return message;
   }
 }

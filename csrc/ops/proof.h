@@ -24,7 +24,8 @@ std::string fault_of_step(const Tensor& like, const std::string& text);
 // The relative error that a check allows: several times the rounding of a few steps.
 double tolerance_for(at::ScalarType dtype, bool allows_tf32);
 
-// The message of what `trial` throws, or nothing. A lack of memory says nothing about the kernels, and is raised.
+// The message of what `trial` throws, or nothing. A lack of memory or a ban on waiting for the GPU says nothing about
+// the kernels, and is raised.
 std::string error_in(const std::function<void()>& trial);
 
 // For a warning about a backend that has thrown: without torch's backtrace.

@@ -5,6 +5,7 @@
 
 #include <tuple>
 
+#include "cpu/bfloat16.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/int8_forms.h"
 #include "cpu/partition.h"
@@ -30,12 +31,29 @@ void force_partition(const std::optional<Counts>& counts) {
   cpu::forced_partition() = cpu::Partition{directions, groups, members};
 }
 
+// Until the next `force_partition`.
+void force_stages(int stages) {
+  if (stages < 1) throw py::value_error("stages must be positive");
+  cpu::forced_partition() = cpu::Partition{.stages = stages};
+}
+
+cpu::Workload workload_of(int64_t directions, int64_t steps, int64_t rows, int64_t gates, int64_t inputs,
+                          int64_t hidden, bool backward) {
+  const int64_t lines = (hidden + cpu::kLine<float> - 1) / cpu::kLine<float>;
+  return {directions, rows, steps * rows, steps, gates, lines, inputs, hidden, 1, backward};
+}
+
 Counts choose_partition(int threads, int64_t cache_bytes, int64_t directions, int64_t steps, int64_t rows,
                         int64_t gates, int64_t inputs, int64_t hidden, bool backward) {
-  const int64_t lines = (hidden + cpu::kLine<float> - 1) / cpu::kLine<float>;
   const cpu::Partition chosen = cpu::choose_partition(
-      {directions, rows, steps * rows, steps, gates, lines, inputs, hidden, 1, backward}, threads, cache_bytes);
+      workload_of(directions, steps, rows, gates, inputs, hidden, backward), threads, cache_bytes);
   return {chosen.directions, chosen.groups, chosen.members};
+}
+
+// For an LSTM with as many inputs as units.
+int choose_stages(int threads, int64_t cache_bytes, int layers, int64_t steps, int64_t rows, int64_t hidden,
+                  bool backward) {
+  return cpu::choose_stages(workload_of(1, steps, rows, 4, hidden, hidden, backward), layers, threads, cache_bytes);
 }
 
 // Empty if the layer does not fit.
@@ -62,6 +80,10 @@ void bind_test_switches(py::module_ module) {
   module.def("load_emulated_kernels", cuda::load_emulated_kernels, py::arg("path"));
   module.def("restart_tuner", restart_tuner, py::arg("clock"));
   module.def("restart_proofs", restart_proofs, py::arg("checks"));
+  module.def("force_portable_pairs", cpu::force_portable_pairs, py::arg("forced"));
+  module.def("multiplies_pairs", [] { return cpu::active_pair_kernels() != nullptr; });
+  module.def("force_stages", force_stages, py::arg("stages"));
+  module.def("choose_stages", choose_stages);
   module.def("choose_tiling", choose_tiling);
   module.def("pretend_crowding", cpu::pretend_crowding, py::arg("crowded"));
   module.def("force_partition", force_partition, py::arg("counts"));

@@ -10,7 +10,7 @@
 namespace torch_rnn::cpu::TORCH_RNN_ISA {
 
 template <class T, Format kFormat>
-using Stored = std::conditional_t<kFormat == Format::kNative, T, uint16_t>;
+using Stored = std::conditional_t<kFormat == Format::kNative || kFormat == Format::kPairs, T, uint16_t>;
 
 using Floats = Vector<float>::Native;
 using FloatBits = Vector<float>::UnsignedBits;
@@ -45,7 +45,7 @@ TORCH_RNN_INLINE Floats from_float16(const uint16_t* from) {
 
 template <class T, Format kFormat>
 TORCH_RNN_INLINE Vector<T> load_as(const Stored<T, kFormat>* from) {
-  if constexpr (kFormat == Format::kNative) {
+  if constexpr (std::is_same_v<Stored<T, kFormat>, T>) {
     return Vector<T>::load(from);
   } else {
     return kFormat == Format::kFloat16 ? from_float16(from) : Floats(zero_extended(from) << 16);
@@ -63,6 +63,13 @@ TORCH_RNN_INLINE Vector<T> load_as(const Stored<T, kFormat>* from, int64_t count
     copy_first(whole, from, count);
     return load_as<T, kFormat>(whole);
   }
+}
+
+// `right` was loaded as kFormat. pairs/rounding.h has this for pairs.
+template <Format kFormat, class T>
+TORCH_RNN_INLINE Vector<T> add_product(Vector<T> sums, Vector<T> left, Vector<T> right) {
+  static_assert(kFormat != Format::kPairs);
+  return sums + left * right;
 }
 
 // To the nearest, ties to even. NaN stays NaN.

@@ -83,7 +83,9 @@ void multiply_tile(const Product<T>& tile, NextPanel next) {
       });
       unrolled<kRows>(TORCH_RNN_EACH(row) {
         const Vector<T> value = a[row * a_row_stride];
-        unrolled<kVectors>(TORCH_RNN_EACH(column) { sums[row][column] = sums[row][column] + value * factors[column]; });
+        unrolled<kVectors>(TORCH_RNN_EACH(column) {
+          sums[row][column] = add_product<kFormat>(sums[row][column], value, factors[column]);
+        });
       });
     }
   };
@@ -231,30 +233,36 @@ void multiply_transposed_block(Product<T> block) {
   multiply_block<T, kFormat>(block, kTileStride);
 }
 
+// Moves a, c and the addend on to a row, and to a level of the sum. What the levels before it gave is in c.
+template <class T>
+TORCH_RNN_INLINE Product<T> rows_from(Product<T> product, int64_t row, int64_t level) {
+  product.a += row * product.a_row_stride + level * product.a_depth_stride;
+  product.c += row * product.c_row_stride;
+  product.companion += row * product.companion_drift;
+  if (level > 0) {
+    product.addend = product.c;
+    product.addend_row_stride = product.c_row_stride;
+  } else if (product.addend != nullptr) {
+    product.addend += row * product.addend_row_stride;
+  }
+  return product;
+}
+
 template <class T, Format kFormat>
 void multiply_blocks(const Product<T>& product) {
   const bool packs_a = product.a_depth_stride > 1 && product.columns >= 4 * lines_for(kTileRows) * kLine<T>;
   const EvenPieces row_blocks(product.rows, packs_a ? kTransposedRows : kBlockRows);
   const EvenPieces depth_blocks(product.depth, packs_a ? kTransposedDepth : kPanelDepth);
-  Product<T> block = product;
   int64_t level = 0;
   do {  // once even at depth 0, which copies the addend
-    block.depth = depth_blocks.size_at(level);
-    block.b = b_of<T, kFormat>(product) + level * product.b_depth_stride;
-    for (int64_t row = 0; row < product.rows; row += block.rows) {
+    for (int64_t row = 0; row < product.rows; row += row_blocks.size_at(row)) {
+      Product<T> block = rows_from(product, row, level);
       block.rows = row_blocks.size_at(row);
-      block.a = product.a + row * product.a_row_stride + level * product.a_depth_stride;
-      block.c = product.c + row * product.c_row_stride;
-      block.companion = product.companion + row * product.companion_drift;
-      if (level > 0) {
-        block.addend = block.c;
-        block.addend_row_stride = block.c_row_stride;
-      } else if (product.addend != nullptr) {
-        block.addend = product.addend + row * product.addend_row_stride;
-      }
+      block.depth = depth_blocks.size_at(level);
+      block.b = b_of<T, kFormat>(product) + level * product.b_depth_stride;
       packs_a ? multiply_transposed_block<T, kFormat>(block) : multiply_block<T, kFormat>(block);
     }
-    level += block.depth;
+    level += depth_blocks.size_at(level);
   } while (level < product.depth);
 }
 

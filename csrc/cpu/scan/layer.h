@@ -4,8 +4,10 @@
 #include <c10/util/SmallVector.h>
 
 #include <cstdint>
+#include <span>
 #include <type_traits>
 
+#include "cpu/pairs.h"
 #include "cpu/scan/layout.h"
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
@@ -72,16 +74,24 @@ struct Layer {
   const Schedule* schedule;
   int threads;  // at most
   c10::SmallVector<Direction<T>, 2> directions{};
-  bool batch_invariant = false;       // a row's results must have the same bits in any batch
-  Scratch::Block* scratch = nullptr;  // in place of a shared one
+  bool batch_invariant = false;           // a row's results must have the same bits in any batch
+  Scratch::Block* scratch = nullptr;      // in place of a shared one
+  const PairKernels<T>* pairs = nullptr;  // for matrices of bfloat16 that are not packed yet
 };
 
-// Tokens that the schedule leaves out, and states that no run takes or gives, are not written.
+// How many layers, from this one on, to hand to `run_scans` at once. Each of the `left` - 1 that follow it reads what
+// the one before has written, as it is.
 template <class T>
-void run_scans(const Layer<T>& layer);
+int count_stages(const Layer<T>& layer, int64_t left);
 
-// Enough for this schedule or a smaller one, under any partition, if the layer's matrices are packed already.
+// Tokens that the schedule leaves out, and states that no run takes or gives, are not written. A layer may write over
+// the input of the one before.
 template <class T>
-int64_t most_frozen_scratch(const Layer<T>& layer);
+void run_scans(std::span<const Layer<T>> stages);
+
+// Enough for this schedule or a smaller one, under any partition, if the layer's matrices are packed already. It is one
+// of so many `layers`.
+template <class T>
+int64_t most_frozen_scratch(const Layer<T>& layer, int64_t layers);
 
 }  // namespace torch_rnn::cpu

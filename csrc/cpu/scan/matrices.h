@@ -40,20 +40,36 @@ struct Blocks {
   bool aligned;
 };
 
+// Those that multiply a matrix of bfloat16, or null. In a narrower one, rounding the operand costs what they save.
+template <class T>
+const PairKernels<T>* pairs_for(const step::Matrix& shape, const PairKernels<T>* available) {
+  constexpr int64_t kLeast = 32;
+  return available != nullptr && shape.depth >= kLeast && shape.parts * shape.units >= kLeast * shape.blocks ? available
+                                                                                                             : nullptr;
+}
+
+// Of a packed matrix.
+template <class T>
+int64_t levels_for(int64_t depth, const PairKernels<T>* pairs) {
+  return pairs != nullptr ? pairs_in(depth) : depth;
+}
+
 // A matrix in forward's products, x Wᵀ. The result is [rows, parts, units padded to lines].
 template <class T>
 class ForwardMatrix {
  public:
   // `pack` writes to `packed`. If that is null, `source` is packed already.
-  ForwardMatrix(StoredValues<const T> source, const step::Matrix& shape, T* packed)
+  ForwardMatrix(StoredValues<const T> source, const step::Matrix& shape, const PairKernels<T>* pairs, T* packed)
       : source_(source),
+        pairs_(pairs),
         shape_(shape),
         blocks_(shape.blocks, shape.blocks == 1 ? shape.units : shape.units / shape.blocks),
-        line_stride_(stride_of_lines<T>(shape.depth)),
+        line_stride_(stride_of_lines<T>(levels_for(shape.depth, pairs))),
         packed_(packed) {}
 
-  ForwardMatrix(Carver& carver, StoredValues<const T> source, const step::Matrix& shape, const MatrixUse& use)
-      : ForwardMatrix(source, shape, nullptr) {
+  ForwardMatrix(Carver& carver, StoredValues<const T> source, const step::Matrix& shape, const PairKernels<T>* pairs,
+                const MatrixUse& use)
+      : ForwardMatrix(source, shape, pairs, nullptr) {
     if (!source) return;
     if (blocks_.aligned) reading_ = choose_forward_reading(use, bytes());
     if (reading_ == Reading::kPacked) packed_ = carver.take<T>(packed_size());
@@ -71,8 +87,10 @@ class ForwardMatrix {
       const int64_t part = item / length_of(lines), line = lines.begin + item % length_of(lines);
       const int64_t block = line / blocks_.lines, own = line % blocks_.lines;
       const Range units = values_in<T>({own, own + 1}, blocks_.columns);
-      kernels.pack_transposed(packed_ + (part * packed_lines() + line) * line_stride_, row_of(part, block, units.begin),
-                              source_.format, length_of(units), shape_.depth);
+      T* const to = packed_ + (part * packed_lines() + line) * line_stride_;
+      const char* const from = row_of(part, block, units.begin);
+      pairs_ != nullptr ? pairs_->pack_transposed(to, from, length_of(units), shape_.depth)
+                        : kernels.pack_transposed(to, from, source_.format, length_of(units), shape_.depth);
     }
   }
 
@@ -92,30 +110,32 @@ class ForwardMatrix {
         const T* addend = bias != nullptr ? bias + column : nullptr;
         if (reading_ == Reading::kPacked) {
           const int64_t line = part * packed_lines() + block * blocks_.lines + own.begin;
-          kernels.multiply({rows, together * blocks_.columns_in(own), depth, a, x.stride, 1,
-                            depth > 0 ? static_cast<const void*>(packed.at(line * line_stride_)) : a,
-                            depth > 0 ? line_stride_ : 0, kLine<T>, result.data + column, result.stride, addend, 0,
-                            lookahead, packed.format, is_far(bytes()), companion.data - result.data,
-                            companion.stride - result.stride});
+          const auto multiply = pairs_ != nullptr ? pairs_->multiply : kernels.multiply;
+          multiply({rows, together * blocks_.columns_in(own), depth, a, x.stride, 1,
+                    depth > 0 ? static_cast<const void*>(packed.at(line * line_stride_)) : a,
+                    depth > 0 ? line_stride_ : 0, kLine<T>, result.data + column, result.stride, addend, 0, lookahead,
+                    packed.format, is_far(bytes()), companion.data - result.data, companion.stride - result.stride});
         } else {
           const Range units = values_in<T>(own, blocks_.columns);
           const UnpackedProduct<T> product{
               rows,           length_of(units),     depth,         a,     x.stride, row_of(part, block, units.begin),
               source_.format, result.data + column, result.stride, addend};
-          is_read_by_panels() ? kernels.multiply_by_panels(product, panel) : kernels.dot_products(product);
+          const auto by_panels = pairs_ != nullptr ? pairs_->multiply_by_panels : kernels.multiply_by_panels;
+          is_read_by_panels() ? by_panels(product, panel) : kernels.dot_products(product);
         }
       }
     });
   }
 
  private:
-  int64_t bytes() const { return shape_.size() * static_cast<int64_t>(sizeof(T)); }
+  int64_t bytes() const { return levels_for(shape_.size(), pairs_) * static_cast<int64_t>(sizeof(T)); }
 
   const char* row_of(int64_t part, int64_t block, int64_t unit) const {
     return source_.at((part * shape_.units + block * blocks_.columns + unit) * shape_.depth);
   }
 
   StoredValues<const T> source_;
+  const PairKernels<T>* pairs_;  // null for floats
   step::Matrix shape_;
   Blocks<T> blocks_;
   int64_t line_stride_;
@@ -127,34 +147,38 @@ class ForwardMatrix {
 template <class T>
 class BackwardMatrix {
  public:
-  BackwardMatrix(Carver& carver, StoredValues<const T> source, const step::Matrix& shape, const MatrixUse& use)
+  BackwardMatrix(Carver& carver, StoredValues<const T> source, const step::Matrix& shape, const PairKernels<T>* pairs,
+                 const MatrixUse& use)
       : source_(source),
+        pairs_(pairs),
         parts_(shape.parts),
         units_(shape.units),
         block_units_(shape.units / shape.blocks),
         columns_(shape.depth),
         blocks_(shape.blocks, shape.depth),
-        line_stride_(stride_of_lines<T>(parts_ * block_units_)),
-        bytes_(shape.size() * static_cast<int64_t>(sizeof(T))),
+        line_stride_(stride_of_lines<T>(parts_ * levels_for(block_units_, pairs))),
+        bytes_(levels_for(shape.size(), pairs) * static_cast<int64_t>(sizeof(T))),
         reading_(shape.blocks > 1 ? Reading::kPacked : choose_backward_reading(use, bytes_, columns_ % kLine<T> == 0)),
-        packed_(carver.take<T>(reading_ == Reading::kPacked ? packed_lines() * line_stride_ : 0)) {}
+        packed_(carver.take<T>(reading_ == Reading::kPacked ? packed_lines() * line_stride_ : 0)) {
+    if (reading_ == Reading::kInPlace) pairs_ = nullptr;
+  }
 
   int64_t packed_lines() const { return blocks_.count * blocks_.lines; }
 
   // Packs the share `index` of `shares` of these lines.
   void pack(const Kernels<T>& kernels, Range lines, int64_t index, int64_t shares) const {
     if (packed_ == nullptr) return;
-    const Range levels = part_of({0, parts_ * block_units_}, index, shares);
+    const int64_t each = levels_for(block_units_, pairs_);
+    const Range levels = part_of({0, parts_ * each}, index, shares);
     blocks_.for_each(lines, [&](int64_t block, Range own) {
       const Range columns = values_in<T>(own, columns_);
       T* const to = packed_ + (block * blocks_.lines + own.begin) * line_stride_;
       for (int64_t part = 0; part < parts_; ++part) {
-        const Range mine = overlap_of(levels, {part * block_units_, (part + 1) * block_units_});
-        const int64_t skipped = part * (units_ - block_units_) + block * block_units_;  // rows of other blocks
+        const Range mine = overlap_of(levels, {part * each, (part + 1) * each});
+        const int64_t first = part * units_ + block * block_units_;
         for (int64_t level = mine.begin; level < mine.end; ++level) {
-          kernels.pack_row(to + level * kLine<T>, line_stride_,
-                           source_.at((skipped + level) * columns_ + columns.begin), source_.format,
-                           length_of(columns));
+          pack_level(kernels, to + level * kLine<T>, line_stride_, {first, first + block_units_}, level - part * each,
+                     columns);
         }
       }
     });
@@ -185,7 +209,7 @@ class BackwardMatrix {
                                  result.stride,
                                  lookahead};
         if (reading_ == Reading::kPacked) {
-          multiply_packed(kernels, product, levels, block, own);
+          multiply_packed(kernels, product, part, block, own);
         } else if (reading_ == Reading::kInPlace) {
           // A tile reads whole lines, and would overrun the matrix in a last one that the rows do not fill.
           const int64_t middle = std::min(own.end, columns_ / kLine<T>);
@@ -209,15 +233,30 @@ class BackwardMatrix {
     return whole;
   }
 
-  void multiply_packed(const Kernels<T>& kernels, const Product<T>& whole, Range levels, int64_t block,
+  int64_t rows_in_a_level() const { return pairs_ != nullptr ? 2 : 1; }
+
+  const char* address_of(int64_t row, int64_t column) const { return source_.at(row * columns_ + column); }
+
+  // One level of the sum over these rows.
+  void pack_level(const Kernels<T>& kernels, T* to, int64_t line_stride, Range rows, int64_t level,
+                  Range columns) const {
+    const int64_t row = rows.begin + level * rows_in_a_level();
+    const char* const first = address_of(row, columns.begin);
+    if (pairs_ == nullptr) return kernels.pack_row(to, line_stride, first, source_.format, length_of(columns));
+    pairs_->pack_rows(to, line_stride, first, row + 1 < rows.end ? address_of(row + 1, columns.begin) : nullptr,
+                      length_of(columns));
+  }
+
+  void multiply_packed(const Kernels<T>& kernels, const Product<T>& whole, int64_t part, int64_t block,
                        Range lines) const {
     Product<T> product = slice(whole, lines, 0, whole.depth);
     product.columns = blocks_.columns_in(lines);
-    product.b = packed_ + (block * blocks_.lines + lines.begin) * line_stride_ + levels.begin * kLine<T>;
+    product.b = packed_ + (block * blocks_.lines + lines.begin) * line_stride_ +
+                part * levels_for(block_units_, pairs_) * kLine<T>;
     product.b_line_stride = line_stride_;
     product.b_depth_stride = kLine<T>;
     product.b_is_far = is_far(bytes_);
-    kernels.multiply(product);
+    (pairs_ != nullptr ? pairs_->multiply : kernels.multiply)(product);
   }
 
   // A tile walks down the columns. Far weights come quickly only along their rows, so they are taken a few at a time.
@@ -228,42 +267,41 @@ class BackwardMatrix {
     whole.b_line_stride = kLine<T>;
     whole.b_depth_stride = columns_;
     for (int64_t done = 0; done < whole.depth && length_of(lines) > 0; done += block) {
-      whole.b = source_.at((levels.begin + done) * columns_ + lines.begin * kLine<T>);
+      whole.b = address_of(levels.begin + done, lines.begin * kLine<T>);
       kernels.multiply(slice(whole, lines, done, std::min(block, whole.depth - done)));
     }
   }
 
   // These panels are wide and shallow, for the same reason. Each one's product fetches the next.
-  void multiply_by_panels(const Kernels<T>& kernels, const Product<T>& whole, Range levels, Range lines,
-                          T* panel) const {
+  void multiply_by_panels(const Kernels<T>& kernels, const Product<T>& whole, Range rows, Range lines, T* panel) const {
     constexpr int64_t kDepth = 95, kLines = 32;
     static_assert(kLines * kDepth * kLine<T> <= kPanelValues<T> && kDepth % 2 == 1);
-    const int64_t strips = (length_of(lines) + kLines - 1) / kLines, slabs = (whole.depth + kDepth - 1) / kDepth;
+    const int64_t levels = levels_for(whole.depth, pairs_);
+    const int64_t strips = (length_of(lines) + kLines - 1) / kLines, slabs = (levels + kDepth - 1) / kDepth;
     for (int64_t strip = 0; strip < strips; ++strip) {
       const Range part = part_of(lines, strip, strips), columns = values_in<T>(part, columns_);
-      const auto row_of = [&](int64_t level) { return source_.at(level * columns_ + columns.begin); };
       for (int64_t slab = 0; slab < slabs; ++slab) {
-        const Range now = part_of(levels, slab, slabs);
-        std::array<Bytes, kDepth> upcoming;
+        const Range now = part_of({0, levels}, slab, slabs);
+        for (int64_t level = now.begin; level < now.end; ++level)
+          pack_level(kernels, panel + (level - now.begin) * kLine<T>, kDepth * kLine<T>, rows, level, columns);
+        const int64_t done = now.begin * rows_in_a_level();
+        const int64_t depth = std::min(length_of(now) * rows_in_a_level(), whole.depth - done);
+        std::array<Bytes, 2 * kDepth> upcoming;
         Lookahead next{upcoming.data(), upcoming.data()};
-        for (int64_t level = now.begin; level < now.end; ++level) {
-          kernels.pack_row(panel + (level - now.begin) * kLine<T>, kDepth * kLine<T>, row_of(level), source_.format,
-                           length_of(columns));
-          if (const int64_t later = level + length_of(now); later < levels.end) {
-            *next.end++ = {row_of(later), row_of(later) + length_of(columns) * bytes_of<T>(source_.format)};
-          }
-        }
-        Product<T> product = slice(whole, part, now.begin - levels.begin, length_of(now));
+        for (int64_t row = rows.begin + done + depth; row < std::min(rows.begin + done + 2 * depth, rows.end); ++row)
+          *next.end++ = {address_of(row, columns.begin), address_of(row, columns.end)};
+        Product<T> product = slice(whole, part, done, depth);
         product.b = panel;
         product.b_line_stride = kDepth * kLine<T>;
         product.b_depth_stride = kLine<T>;
         product.lookahead = &next;
-        kernels.multiply(product);
+        (pairs_ != nullptr ? pairs_->multiply : kernels.multiply)(product);
       }
     }
   }
 
   StoredValues<const T> source_;
+  const PairKernels<T>* pairs_;  // null for floats
   int64_t parts_, units_, block_units_, columns_;
   Blocks<T> blocks_;
   int64_t line_stride_, bytes_;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "cpu/bfloat16.h"
 #include "cpu/int8_forms.h"
 #include "cpu/tensors.h"
 
@@ -10,7 +11,7 @@ namespace {
 
 int64_t place_in_levels(int64_t index) { return index / kLevelDepth * kLineBytes + index % kLevelDepth; }
 
-// An int8 matrix has fewer lines than its depth, and each may take longer.
+// A matrix of pairs or of int8 has fewer lines than its depth, and each may take longer.
 template <class T>
 Workload workload_of(const Layout<T>& layout, const std::vector<PackedMatrix<T>>& matrices) {
   struct Totals {
@@ -20,7 +21,7 @@ Workload workload_of(const Layout<T>& layout, const std::vector<PackedMatrix<T>>
   for (size_t index = 0; index < matrices.size(); ++index) {
     const auto& [shape, when] = layout.products[index];
     Totals& totals = when == step::kEach ? within : outside;
-    const int64_t lines = matrices[index].is_int8() ? shape.size() / kLevelDepth : shape.size();
+    const int64_t lines = shape.size() / matrices[index].level_depth();
     totals = {totals.size + shape.size(), totals.lines + lines, totals.cycles + lines * matrices[index].instructions()};
   }
   Workload work = layout.workload;
@@ -103,22 +104,25 @@ PackedMatrix<T>::PackedMatrix(const Tensor& weight, const step::Matrix& shape, c
 template <class T>
 auto PackedMatrix<T>::pack(const Tensor& weight, const step::Matrix& shape, const Kernels<T>& kernels,
                            at::ScalarType stored) -> Floats {
-  const auto source = stored_values<const T>(weight).from(shape.first_row * shape.depth);
-  const Tensor wide = at::zeros({ForwardMatrix<T>(source, shape, nullptr).packed_size()}, weight.options());
-  const ForwardMatrix<T> matrix(source, shape, data_of<T>(wide));
+  const PairKernels<T>* pairs = pairs_for(shape, pair_kernels_for<T>(stored));
+  const Tensor values = pairs != nullptr ? weight.to(stored) : weight;
+  const auto source = stored_values<const T>(values).from(shape.first_row * shape.depth);
+  const Tensor wide = at::zeros({ForwardMatrix<T>(source, shape, pairs, nullptr).packed_size()}, weight.options());
+  const ForwardMatrix<T> matrix(source, shape, pairs, data_of<T>(wide));
   matrix.pack(kernels, {0, matrix.packed_lines()}, 0, 1);
-  const Tensor packed = wide.to(stored);
-  return {&kernels, shape, packed, {stored_values<const T>(packed), shape, nullptr}};
+  const Tensor packed = pairs != nullptr ? wide : wide.to(stored);
+  return {&kernels, shape, packed, {stored_values<const T>(packed), shape, pairs, nullptr}, pairs != nullptr};
 }
 
 template <class T>
 void PackedMatrix<T>::unpack(const Tensor& values, const Tensor& scales) const {
   if (is_int8()) return std::get<Int8Matrix>(matrix_).unpack({values, scales});
-  const auto& [kernels, shape, packed, view] = std::get<Floats>(matrix_);
+  const auto& [kernels, shape, packed, view, has_pairs] = std::get<Floats>(matrix_);
   if (shape.size() == 0) return;
   const int64_t columns = shape.units / shape.blocks;
-  const Tensor lines = packed.view({shape.parts * shape.blocks, lines_in<T>(columns), -1, kLine<T>});
-  const Tensor rows = lines.narrow(2, 0, shape.depth).transpose(2, 3).flatten(1, 2).narrow(1, 0, columns);
+  const Tensor lines = (has_pairs ? packed.view(at::kBFloat16) : packed)
+                           .view({shape.parts * shape.blocks, lines_in<T>(columns), -1, kLine<T>, level_depth()});
+  const Tensor rows = lines.transpose(2, 3).flatten(3).narrow(3, 0, shape.depth).flatten(1, 2).narrow(1, 0, columns);
   values.view({-1}).narrow(0, shape.first_row * shape.depth, shape.size()).view(rows.sizes()).copy_(rows);
 }
 

@@ -49,6 +49,8 @@ class PackedMatrix {
   void unpack(const at::Tensor& values, const at::Tensor& scales) const;
 
   int64_t bytes() const;
+  // Of the depth, in one line of packed weights.
+  int64_t level_depth() const { return is_int8() ? kLevelDepth : std::get<Floats>(matrix_).has_pairs ? 2 : 1; }
   bool is_int8() const { return std::holds_alternative<Int8Matrix>(matrix_); }
 
   // For each vector of packed weights and each row.
@@ -80,6 +82,7 @@ class PackedMatrix {
     step::Matrix shape;
     at::Tensor packed;
     ForwardMatrix<T> view;
+    bool has_pairs;
   };
 
   static Floats pack(const at::Tensor& weight, const step::Matrix& shape, const Kernels<T>& kernels,

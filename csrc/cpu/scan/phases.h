@@ -144,6 +144,8 @@ class Phases : protected Walk<T> {
           overlap_of(values_in<T>(lines, matrix.units), {block * block_units, (block + 1) * block_units});
       if (length_of(mine) == 0) continue;
       gather(sum.operand, tokens, {block * matrix.depth, (block + 1) * matrix.depth});
+      if (const PairKernels<T>* pairs = team_.pairs_of(matrix))
+        pairs->pair_levels(own_.gathered, lines_in<T>(matrix.depth), stride_of_lines<T>(tokens.rows), tokens.rows);
       add_outer_products(task.matrix, gradient, width, mine, tokens.rows);
     }
   }
@@ -175,15 +177,17 @@ class Phases : protected Walk<T> {
     const StoredValues<T> result = team_.gradient_of(matrix);
     const int64_t together = length_of(units) == width ? matrix.parts : 1, count = together * length_of(units);
     const bool rounds = team_.rounds_at_once(matrix);
+    const PairKernels<T>* pairs = team_.pairs_of(matrix);
+    const auto multiply = pairs != nullptr && tokens > 0 ? pairs->multiply : kernels_.multiply;
     const int64_t most_rows = rounds ? Team<T>::kUnroundedRows : count;
     for (int64_t part = 0; part < matrix.parts; part += together) {
       for (int64_t done = 0; done < count; done += most_rows) {
         const int64_t rows = std::min(most_rows, count - done), unit = units.begin + done;
         const int64_t offset = (part * matrix.units + unit) * matrix.depth;
         T* sum = rounds ? own_.unrounded : team_.sum_of(index, this->group_) + offset;
-        kernels_.multiply({rows, matrix.depth, tokens, gradient.data + part * width + unit, 1, gradient.stride,
-                           own_.gathered, stride_of_lines<T>(tokens), kLine<T>, sum, matrix.depth,
-                           sums_started_ ? sum : nullptr, matrix.depth});
+        multiply({rows, matrix.depth, tokens, gradient.data + part * width + unit, 1, gradient.stride, own_.gathered,
+                  stride_of_lines<T>(tokens), kLine<T>, sum, matrix.depth, sums_started_ ? sum : nullptr,
+                  matrix.depth});
         if (rounds) kernels_.write_row(result.at(offset), sum, result.format, rows * matrix.depth);
       }
     }

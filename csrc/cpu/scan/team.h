@@ -22,6 +22,17 @@ struct Pool {
   Carver operator[](int64_t index) const { return Carver(base + index * bytes_each); }
 };
 
+// A team's place among layers that run side by side. They all meet after each chunk.
+struct Stage {
+  int index = 0, count = 1;
+  Barrier* barrier = nullptr;
+  int64_t most_tokens = 0;  // in a chunk, unless 0
+
+  void let_pass(int chunks) const {
+    for (int chunk = 0; chunk < chunks && count > 1; ++chunk) barrier->wait(count);
+  }
+};
+
 template <class T>
 class Team {
   static constexpr int kUsualMatrices = 16;  // a backward pass with more allocates in each call
@@ -74,13 +85,15 @@ class Team {
     T* unrounded;
   };
 
-  Team(const Layer<T>& layer, const Direction<T>& direction, int groups, int members, const Deal& runs)
+  Team(const Layer<T>& layer, const Direction<T>& direction, int groups, int members, const Deal& runs,
+       Stage stage = {})
       : layer(layer),
         direction(direction),
         layout(*direction.layout),
         groups(groups),
         members(members),
         runs(runs),
+        stage(stage),
         bundle_rows(std::clamp<int64_t>(runs.most_runs(), 1, chunk_limit())),
         chunk_tokens(std::clamp<int64_t>(layer.schedule->tokens(), bundle_rows, chunk_limit())),
         by_group(measure<OfGroup>()),
@@ -109,6 +122,10 @@ class Team {
     return direction.weight_grads[matrix.weight].from(matrix.first_row * matrix.depth);
   }
 
+  const PairKernels<T>* pairs_of(const step::Matrix& matrix) const {
+    return direction.weights[matrix.weight].format == Format::kBFloat16 ? pairs_for(matrix, layer.pairs) : nullptr;
+  }
+
   bool rounds_at_once(const step::Matrix& matrix) const {
     return direction.weight_grads[matrix.weight].format != Format::kNative && has_one_chunk();
   }
@@ -125,6 +142,7 @@ class Team {
   const Layout<T>& layout;
   const int groups, members;
   const Deal& runs;
+  const Stage stage;
   const int64_t bundle_rows, chunk_tokens;  // at most
   Pool by_group, by_thread;
   Barrier* barriers = nullptr;  // one for each group, then one for all
@@ -133,7 +151,9 @@ class Team {
   c10::SmallVector<BackwardMatrix<T>, kUsualMatrices> backward_matrices;
 
  private:
-  int64_t chunk_limit() const { return layout.program.backward ? 256 : 192; }
+  int64_t chunk_limit() const {
+    return stage.most_tokens > 0 ? stage.most_tokens : layout.program.backward ? 256 : kMostChunkTokens;
+  }
 
   bool has_one_chunk() const {
     return groups == 1 && layer.schedule->tokens() <= chunk_tokens && layer.schedule->runs() <= bundle_rows;
@@ -161,9 +181,9 @@ class Team {
       const MatrixUse use{tokens, when == step::kEach ? std::max(chunks, layer.schedule->longest()) : chunks,
                           source.format != Format::kNative, layer.batch_invariant};
       if (layout.program.backward) {
-        backward_matrices.emplace_back(carver, source, matrix, use);
+        backward_matrices.emplace_back(carver, source, matrix, pairs_of(matrix), use);
       } else {
-        forward_matrices.emplace_back(carver, source, matrix, use);
+        forward_matrices.emplace_back(carver, source, matrix, pairs_of(matrix), use);
       }
     }
     for (const step::Matrix& matrix : layout.sums)

@@ -45,11 +45,13 @@ class Worker : Phases<T> {
         }
         this->lookahead_ = {};
         meet_group();
-        if (layout_.tasks[step::kAfter].empty() && !backward_) return;
-        run_all(step::kAfter, chunk);
-        this->sums_started_ = true;
-        kernels_.add(own_.sums, own_.sums, chunk_sums, summed_values());
-        meet_group();
+        if (!layout_.tasks[step::kAfter].empty() || backward_) {
+          run_all(step::kAfter, chunk);
+          this->sums_started_ = true;
+          kernels_.add(own_.sums, own_.sums, chunk_sums, summed_values());
+          meet_group();
+        }
+        team_.stage.let_pass(1);
       });
       store_states(bundle);
     });
