@@ -30,6 +30,12 @@ def _as_if_idle():
     torch_rnn._C._testing.pretend_crowding(False)
 
 
+@pytest.fixture
+def _widened_bfloat16(monkeypatch):
+    """As on a CPU without bfloat16 products, which round their operands. test_pairs.py has those."""
+    monkeypatch.setenv("TORCH_RNN_CPU_HAS_BFLOAT16", "0")
+
+
 @pytest.fixture(params=torch_rnn._C._testing.runnable_instruction_sets())
 def instruction_set(request):
     before = torch_rnn._C.instruction_set()

@@ -220,3 +220,14 @@ def test_torchscript_refuses_a_change_in_place_that_it_would_lose(path):
     cell = AdaptiveLif()
     with pytest.raises(NotImplementedError, match="changes a copy of a weight in place"):
         assert_exports(torch_rnn.Scan(cell), cell.example, path, dynamo=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dynamo"), [*((kind, False) for kind in ("SLSTM", "MinGRU", "MinLSTM", "SRU", "LiGRU")), ("SRU", True)]
+)
+def test_a_modern_layer_exports_by_itself(kind, dynamo, path):
+    layer = getattr(torch_rnn, kind)(3, 4, bidirectional=True).eval()
+    export(layer, [torch.randn(5, 2, 3)], ["TB"], path, dynamo)
+    assert recurrent_nodes(path) == ["Scan"] * 2
+    x = torch.randn(7, 3, 3)
+    assert_close(run_file(path, [x]), layer(x), TOLERANCE)

@@ -88,6 +88,7 @@ def test_any_cutting_gives_the_bits_of_the_whole(kind, data, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 2, 7])
+@pytest.mark.usefixtures("_widened_bfloat16")
 def test_16_bit_weights_take_half_the_room_and_act_as_their_rounded_values(instruction_set, dtype, rows):
     layer = make("LSTM", 130, 140, num_layers=2, proj_size=70, dtype=torch.float32)
     plan, x = Plan(layer, rows, 4, dtype=dtype), torch.randn(4, rows, 130)

@@ -207,6 +207,7 @@ def test_a_run_starts_from_zeros_only_if_the_cell_does():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.usefixtures("_widened_bfloat16")
 def test_16_bits_for_the_matrices_or_for_all(dtype):
     scan = Scan(Lem(40, 64))
     x, state = example = scan.cell.example(STEPS, BATCH)

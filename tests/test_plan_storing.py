@@ -112,6 +112,7 @@ def test_every_way_to_store_a_plan(path):
         assert (type(results[1]).__name__, results[1]._fields) == ("Neurons", state._fields)
 
 
+@pytest.mark.usefixtures("_widened_bfloat16")
 def test_a_file_does_not_depend_on_the_instruction_set(instruction_set, path):
     layer, x = make("GRU", 19, 35, reset_after=False, dtype=torch.float32), torch.randn(3, 1, 19)
     entries = entries_in(bytes_of(Plan(layer, 1, 3, torch.bfloat16), path))

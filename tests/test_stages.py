@@ -102,5 +102,5 @@ def test_only_long_calls_of_a_few_narrow_rows_take_stages(backward):
     def choose(threads=2, layers=2, steps=200, rows=1, hidden=64):
         return _testing.choose_stages(threads, 1 << 20, layers, steps, rows, hidden, backward)
 
-    assert [choose(), choose(layers=3), choose(threads=8, layers=3)] == [2, 2, 3]
+    assert [choose(), choose(layers=3), choose(threads=8, layers=3, hidden=32)] == [2, 2, 3]
     assert {choose(threads=1), choose(steps=10), choose(rows=32), choose(hidden=512)} == {1}

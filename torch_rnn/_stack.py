@@ -14,9 +14,11 @@ from torch_rnn import _options
 from torch_rnn._calls import Lengths, State, as_state, lengths_tensor
 from torch_rnn._loop import Positions
 from torch_rnn._module import Device
+from torch_rnn._torch import tracer
 from torch_rnn.scan import Scan
 
 Series = Tensor | PackedSequence
+_CALL_KEYWORDS = ("lengths", "mask", "reset")  # in the order of forward
 
 
 def _data(series: Series) -> Tensor:
@@ -99,7 +101,7 @@ def _of_the_scans(name: str) -> Any:
     return property(lambda stack: getattr(next(iter(stack.scans)), name), write)
 
 
-class Stack(nn.Module):
+class Stack(tracer.RearrangesTracedCalls):
     """`scans[layer × directions + direction].cell` holds the parameters, in the order of the states."""
 
     _state_names: ClassVar[tuple[str, ...]] = ("h",)
@@ -231,6 +233,11 @@ class Stack(nn.Module):
         if isinstance(input, Tensor) and input.dim() == 2:
             return output.squeeze(self._batch_axis), as_state([each.squeeze(1) for each in state])
         return _with_data(x, output), as_state(state)
+
+    def _traced_arguments(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if len(arguments) == 2 + len(_CALL_KEYWORDS) and type(self).forward is Stack.forward:
+            return arguments[:2], dict(zip(_CALL_KEYWORDS, arguments[2:], strict=True))
+        return arguments, keywords
 
     @property
     def _batch_axis(self) -> int:

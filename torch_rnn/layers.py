@@ -98,7 +98,6 @@ class _Layer(_module.Recurrent, tracer.RearrangesTracedCalls, WeightList):
             )
 
     def _traced_arguments(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """The TorchScript exporter for ONNX gives a bare layer even its keywords by position."""
         if len(arguments) == 2 + len(_CALL_KEYWORDS) and type(self).forward is _Layer.forward:
             arguments, keywords = arguments[:2], dict(zip(_CALL_KEYWORDS, arguments[2:], strict=True))
             with tracer.untraced():

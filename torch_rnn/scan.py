@@ -65,7 +65,7 @@ class Scan(nn.Module):
         return {name: value for name, value in state.items() if name != "_memory"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_memory": _Memory()})  # type: ignore[no-untyped-call]
+        super().__setstate__({"recompute": False} | state | {"_memory": _Memory()})  # type: ignore[no-untyped-call]
 
     def _check_options(self) -> None:
         for name in ("batch_first", "reverse", "recompute"):

@@ -38,6 +38,7 @@ class RearrangesTracedCalls(nn.Module):
     """Lets a module rearrange the arguments of its `forward` under the tracer, at no cost to other calls."""
 
     def _traced_arguments(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The TorchScript exporter for ONNX gives a bare layer even its keywords by position."""
         raise NotImplementedError
 
     def _slow_forward(self, *arguments: Any, **keywords: Any) -> Any:
