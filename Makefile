@@ -5,7 +5,7 @@ RUN = PYTHONPATH="$(CURDIR)" "$(VENV)/bin/python"
 TOOL = PATH="$(VENV)/bin:$$PATH"
 CXX_FILES = $(shell find csrc torch_rnn examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 SANITIZED_TESTS ?= matches_reference plan 16_bits matches_torch sequences permute operator_properties \
-  step_text step_phases step_operator scan_random
+  pairs stages int8 recompute step_text step_phases step_operator scan_random
 # libstdc++ is preloaded because AddressSanitizer must find its functions at start-up, and Python does not link it.
 UNDER_ASAN = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0
@@ -21,7 +21,7 @@ help:
 	@echo "make originals         check and time the modern layers beside their packages from PyPI, for docs/modern.md"
 	@echo "make lint, format      ruff, mypy, clang-format and clang-tidy"
 	@echo "make install-check     install from the folder, from git and from an sdist"
-	@echo "make neon-check        cross-compile the NEON kernels and run them under qemu"
+	@echo "make neon-check        run the NEON kernels under qemu, and the int8 kernels that this CPU lacks"
 	@echo "make sanitize          run the CPU engine under AddressSanitizer and UBSan, its barrier under ThreadSanitizer"
 	@echo "make cuda              compile the CUDA kernels for sm_80 and sm_90, load them and count their costs; needs no GPU"
 	@echo "make emulate           run the CUDA kernels on the CPU, also under AddressSanitizer"
@@ -60,8 +60,8 @@ format: needs-lint
 install-check: needs-build needs-test
 	$(RUN) -m pytest tests/slow/check_install.py
 
-neon-check: needs-build needs-test
-	$(RUN) -m pytest tests/slow/check_neon.py
+neon-check: build needs-test
+	$(RUN) -m pytest tests/slow/check_neon.py tests/slow/check_int8.py -k "not language"
 
 cuda: needs-build needs-test needs-cuda
 	@$(RUN) -m build_support.package nvcc

@@ -1,4 +1,4 @@
-"""On a CPU with AMX or Arm's bfloat16 instructions, `auto` leaves large bfloat16 calls to torch. These tests pretend to have one."""
+"""Where only torch has bfloat16 products, `auto` leaves it the large calls. These tests pretend to have such a CPU."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""`recompute=True` gives what a layer gives without it, and saves little. tests/emulator runs these on `stepwise` too."""
+"""`recompute=True` gives the same results, and saves little. tests/emulator runs these on `stepwise` too."""
 
 import copy
 import io
