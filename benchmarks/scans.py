@@ -37,14 +37,14 @@ def loop(step: Any, x: Tensor, states: cells.States) -> Tensor:
 
 
 def torch_scan(cell: cells.Cell, x: Tensor, states: cells.States) -> Tensor:
-    """torch's private prototype. Its results may not alias each other."""
+    """torch's private prototype. Its results, and their gradients, may not alias anything."""
     from torch._higher_order_ops.scan import scan
 
     def step(states: Any, x: Tensor) -> Any:  # Dynamo would evaluate a subscript here
         y, states = cell(x, states)
-        return states, y.clone()
+        return [each.clone() for each in states], y.clone()
 
-    outputs: Tensor = scan(step, states, x)[1]
+    outputs: Tensor = scan(step, [each.clone() for each in states], x)[1]
     return outputs
 
 
