@@ -150,7 +150,7 @@ def _make_stock(module: Any) -> None:
 def revert(model: _Model) -> _Model:
     """The inverse of `convert`: swaps this package's layers and cells for torch.nn's, in place, and returns `model`.
 
-    Given a bare layer, it returns a new one that shares its Parameters.
+    Given a bare layer, it returns a new one that shares its Parameters. Scans and the modern layers stay as they are.
 
     Raises:
         ValueError: naming each layer and option that torch.nn cannot compute. Nothing has been changed then.

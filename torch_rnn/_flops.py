@@ -1,4 +1,4 @@
-"""Tells `FlopCounterMode` about the fused operators.
+"""Tells `FlopCounterMode` about the layers' fused operators. A `Scan`'s has no formula.
 
 As for torch's own operators, only matrix products count, and the count follows from shapes: padding counts, though an
 engine may skip it. The formulas get each tensor's shape in its place.

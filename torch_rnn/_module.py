@@ -128,7 +128,7 @@ class Recurrent(OperatorModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        # Release 0.1.0 kept the options in this list, and computed with nothing else.
+        # The oldest pickles keep the options in this list, and computed with nothing else.
         if (listed := state.pop("_changed", None)) is not None:
             used = {name: float(value) if is_float else value for name, value, is_float in listed}
             if hidden := {name: value for name, value in used.items() if name in state[SUBMODULES]}:

@@ -1,4 +1,4 @@
-"""Frozen layers and scans for inference and streaming. All checks and all work of a call are in C++."""
+"""Frozen layers and scans for inference and streaming. A call runs in C++, but for a cell's `TorchShare`."""
 
 import operator
 import os
@@ -32,7 +32,7 @@ class Stream:
         raise TypeError("a Stream cannot be pickled; store its plan and its state")
 
     def __call__(self, input: Any, *, mask: Tensor | None = None, reset: Tensor | None = None, out: Any = None) -> Any:
-        """Takes a frame [batch, features] or some steps, and returns their output. With `out` it allocates nothing.
+        """Takes a frame [batch, features] or some steps, and returns their output.
 
         Args:
             mask: a flag for each row of a frame, or for each step and row. Where it is false nothing is computed: the

@@ -1,5 +1,5 @@
 // The sLSTM (Beck et al. 2024): exponential gates, a normaliser n, a stabiliser m, and a recurrent matrix for each
-// head. It is internal.
+// head. It is the example of a built-in cell. The public SLSTM is the Python cell in torch_rnn/modern.py.
 #pragma once
 
 #include "cells/cell.h"

@@ -14,7 +14,7 @@ PEEPHOLE_ORDER = (0, 2, 1)  # between i, f, o and i, o, f, either way
 
 STANDARD_ACTIVATIONS = {"lstm": ("Sigmoid", "Tanh", "Tanh"), "gru": ("Sigmoid", "Tanh"), "rnn": ("Tanh",)}
 QUEUES = ("activation_alpha", "activation_beta")
-# Each function with its default alpha and beta, as far as it takes them. csrc/common/rules.cpp has the same.
+# Each function with its default alpha and beta, as far as it takes them. csrc/cells/rules.cpp has the same.
 FUNCTIONS: dict[str, tuple[float, ...]] = {
     "Sigmoid": (),
     "Tanh": (),

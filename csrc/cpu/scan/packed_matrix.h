@@ -1,4 +1,4 @@
-// A plan's matrices, which are packed once. Each owns its values, in floats or in int8, and picks its own kernels.
+// A plan's matrices, which are packed once. Each owns its values (floats, 16 bits or int8) and picks its own kernels.
 #pragma once
 
 #include <variant>
