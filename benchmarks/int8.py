@@ -20,7 +20,7 @@ def error_of(output: Tensor, exact: Tensor) -> float:
 def quantized_by_torch(layer: nn.Module, x: Tensor) -> timing.Job:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it is deprecated
-        model = torch.ao.quantization.quantize_dynamic(OutputOnly(layer), {type(layer)})  # type: ignore[no-untyped-call]
+        model = torch.ao.quantization.quantize_dynamic(OutputOnly(layer), {type(layer)})
     return lambda: [model(x)]
 
 
@@ -31,7 +31,8 @@ def measure(workload: Workload, cell: str, rounds: int) -> tuple[list[str], list
     ours, exact = (torch_rnn.Plan(layer, workload.batch, workload.steps, dtype) for dtype in (torch.int8, None))
     run, expected = partial(ours.run, x), exact.run(x)[0]
     peers = [*peers_of(layer, x, int8=True).values(), quantized_by_torch(workload.layer(nn, cell), x)]
-    errors = [error_of(torch.as_tensor(job()[0]), expected) for job in (run, *peers)]
+    jobs: list[timing.Job] = [run, *peers]
+    errors = [error_of(torch.as_tensor(job()[0]), expected) for job in jobs]
     assert max(errors) < 0.1, errors
     results = [timing.compare(run, partial(exact.run, x), rounds)]
     results += [timing.compare(run, peer, rounds, PAUSE_SECONDS) for peer in peers]

@@ -157,7 +157,7 @@ def _peak_megabytes(job: Job) -> float:
     job()
     with torch.profiler.profile(profile_memory=True) as profile:
         job()
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profile.profiler.kineto_results.events()
     changes = sorted((each.start_ns(), each.nbytes()) for each in events if each.name() == "[memory]")
     return float(max(itertools.accumulate(size for _, size in changes)) / 1e6)
 

@@ -76,7 +76,7 @@ class Positions:
         if not self.packed:
             return sequence
         padded = sequence.new_zeros(self.steps * self.rows, *sequence.shape[1:])
-        return padded.index_copy(0, self.places(), sequence).unflatten(0, (self.steps, self.rows))
+        return torch.unflatten(padded.index_copy(0, self.places(), sequence), 0, (self.steps, self.rows))
 
     def active(self) -> Tensor | None:
         """Over the positions, unless all are."""

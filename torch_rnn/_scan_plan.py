@@ -179,7 +179,8 @@ class _Wiring:
 
 
 def _leaves(name: str, example: Any, rows: Sequence[tuple[Sequence[int], torch.dtype]]) -> dict[str, Any]:
-    paths, entries = _C.Plan.paths_in(example), {}
+    paths = _C.Plan.paths_in(example)
+    entries: dict[str, Any] = {}
     if len(paths) != len(rows):
         raise TypeError(f"Plan: the {name} may nest its tensors in tuples, named tuples, lists and dicts only")
     for index, (path, (shape, dtype)) in enumerate(zip(paths, rows, strict=True)):
@@ -271,8 +272,8 @@ class FrozenScan:
 def _traceable(layer: Scan | Stack, example: Any) -> tuple[Scan, Arguments]:
     if isinstance(layer, Stack):
         scan, weight = layer._as_scan(), next(layer.parameters())
-        state = as_state([weight.new_zeros(1, layer.hidden_size) for _ in layer._state_names])
-        example = weight.new_zeros(1, 1, layer.input_size), (state,) * layer.num_layers
+        zeros = as_state([weight.new_zeros(1, layer.hidden_size) for _ in layer._state_names])
+        example = weight.new_zeros(1, 1, layer.input_size), (zeros,) * layer.num_layers
     else:
         scan = layer
         if type(example) not in (tuple, list) or not example:

@@ -313,7 +313,9 @@ class Tracer(TorchFunctionMode):
         result = torch.zeros(arguments["size"], dtype=arguments["dtype"]) if is_random else operator(*args, **kwargs)
         results, fill = leaves_in(result, Tensor), FACTORIES.get(name.removeprefix("new_"))
         if fill is not None or is_random:
-            return self._record_factory(result, arguments.get(fill, fill or 0), DRAWS.get(name))
+            return self._record_factory(
+                result, arguments[fill] if isinstance(fill, str) else fill or 0, DRAWS.get(name)
+            )
         if name == "lift_fresh":
             node = self.shadows.weight(Tensor.clone, Constant(result.clone()), shape=result.shape, dtype=result.dtype)
             node.constant = float(result) if result.numel() == 1 else None
