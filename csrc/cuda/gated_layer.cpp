@@ -150,8 +150,9 @@ class Matcher : GatedPorts {
     if (first == nullptr) return false;
     if (layer.shape.link == Link::kNormalize) {
       Slice linked = first->ports[kHanded].value;
-      if (!match_norm(kLinkNorm, linked, kGainC, kShiftC) || (last = take_kernel(closing_kernel_)) == nullptr ||
-          last->ports[kLinked].value != linked || !note_saved(layer.record.linked, linked) ||
+      if (!match_norm(kLinkNorm, linked, kGainC, kShiftC)) return false;
+      last = take_kernel(closing_kernel_);
+      if (last == nullptr || last->ports[kLinked].value != linked || !note_saved(layer.record.linked, linked) ||
           last->constants != first->constants) {
         return false;
       }
@@ -172,8 +173,10 @@ class Matcher : GatedPorts {
     const auto port = [&](int run, int index) {
       return (index < shape.opening_gates ? first : last).ports[run + index].value;
     };
-    if (shape.recurrent_gates == 0 && !note_vector(kBiasHh, recurrent_ = whole(port(kRecurrent, 0)), shape.gates))
-      return false;
+    if (shape.recurrent_gates == 0) {
+      recurrent_ = whole(port(kRecurrent, 0));
+      if (!note_vector(kBiasHh, recurrent_, shape.gates)) return false;
+    }
     for (int gate = 0; gate < shape.gates; ++gate) {
       if (port(kInput, gate) != input_[gate] || port(kRecurrent, gate) != recurrent_[gate]) return false;
     }

@@ -280,7 +280,7 @@ class ScriptWriter {
   }
 
   void divide_step(const Orders& orders) {
-    const auto last = std::find_if(orders.rbegin(), orders.rend(), is_product).base();
+    const auto last = std::ranges::find_if(orders.rbegin(), orders.rend(), is_product).base();
     const auto first = std::find_if(orders.begin(), last, is_product);
     const std::span opening(orders.begin(), first), closing(last, orders.end());
     script_.middle = tasks_for({first, last});

@@ -99,7 +99,8 @@ class ScriptRunner {
 
   Array array_of(const Script::Buffer& buffer, const Tensor& tensor) const {
     Array array{};
-    if ((array.data = address(tensor)) == nullptr) return array;
+    array.data = address(tensor);
+    if (array.data == nullptr) return array;
     const at::ScalarType dtype = tensor.scalar_type();
     array.type = dtype == at::kBool                     ? Array::kBool
                  : dtype == pass_.input().scalar_type() ? Array::kStored
@@ -136,7 +137,7 @@ class ScriptRunner {
 
   // For one step, at time 0.
   Interpretation bind(const Script::Reading& reading) const {
-    Interpretation job = book_->open_at(reading);
+    Interpretation job = book_->open_at(reading);  // NOLINT(bugprone-unchecked-optional-access): run makes it first
     static_cast<Tokens&>(job) = tokens();
     job.times = job.lanes = 1;
     job.direction = direction();

@@ -138,7 +138,7 @@ struct Problem {
 // What went wrong, or nothing.
 std::string find_fault(const Problem& problem, const Job& job) {
   Tensors actual;
-  const std::string thrown = error_in([&] {
+  std::string thrown = error_in([&] {
     actual = problem.outcome(job);
     for (Tensor& each : actual) each = each.cpu();
   });
@@ -188,8 +188,8 @@ std::string fault_for(const StepKey& key, const Tensor& like, const Find& find) 
 std::string fault_of_step(const Tensor& like, const std::string& text) {
   const at::DeviceIndex device = like.device().index();
   const at::ScalarType dtype = like.scalar_type(), sums = dtype == at::kDouble ? at::kDouble : at::kFloat;
-  const std::string fault = fault_for({device, dtype, dtype == at::kFloat && cuda::matmul_allows_tf32(), {}}, like,
-                                      [&] { return find_fault_in_precision(like); });
+  std::string fault = fault_for({device, dtype, dtype == at::kFloat && cuda::matmul_allows_tf32(), {}}, like,
+                                [&] { return find_fault_in_precision(like); });
   if (!fault.empty()) return fault;
   return fault_for({device, sums, false, std::hash<std::string>()(text)}, like,
                    [&] { return find_fault_in_step(like, text); });

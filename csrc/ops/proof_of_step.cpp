@@ -145,7 +145,7 @@ std::string find_fault_in_step(const Tensor& like, const std::string& text) {
       return Solution{problem, problem.outcome(nullptr), rough.outcome(nullptr)};
     });
     Tensors actual;
-    const std::string error =
+    std::string error =
         error_in([&] { actual = solution.problem.on(like.device(), dtype).outcome(cuda::run_exact_step); });
     if (!error.empty()) return error;
     const auto [fault, is_whole] = compare(solution, actual, tolerance_for(dtype, false));

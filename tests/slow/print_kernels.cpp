@@ -88,8 +88,9 @@ void run_rows(const Kernels<T>& kernels, Memory<T>& m) {
 // Each port and each gradient has a place of its own.
 template <class T, class... Kernel>
 void run_compiled(const Kernels<T>& kernels, Memory<T>& m, step::List<Kernel...> /*all*/) {
-  std::vector<Operand> operands;
-  for (int64_t index = 0; index < 96; ++index) operands.push_back({index * 16, Area::kStep, true, false});
+  std::vector<Operand> operands(96);
+  for (int64_t index = 0; index < std::ssize(operands); ++index)
+    operands[index] = {index * 16, Area::kStep, true, false};
   for (size_t number = 0; number < sizeof...(Kernel); ++number) {
     for (int function = 0; function <= static_cast<int>(Function::kElu); ++function) {
       const auto code = static_cast<T>(function);

@@ -31,7 +31,7 @@ struct Exact {
   }
 
   // x, as a value that the compiler cannot fuse with its next use.
-  TORCH_RNN_INLINE static V rounded(V x) {
+  TORCH_RNN_INLINE static V rounded(V x) {  // NOLINT(performance-unnecessary-value-param): the asm writes it
     for (int part = 0; part < kCount; ++part) {
 #if defined(__aarch64__)
       asm("" : "+w"(x.parts[part].lanes));

@@ -107,7 +107,7 @@ TORCH_RNN_INLINE Vector<T> through(const Function& function, Vector<T> x) {
 
 template <class T>
 TORCH_RNN_INLINE Vector<T> exp_of(Vector<T> x) {
-  return through(TORCH_RNN_EACH(one) { return exp(one); }, x);
+  return through(TORCH_RNN_EACH(&one) { return exp(one); }, x);
 }
 
 template <class T, bool kPacked>
@@ -118,7 +118,7 @@ TORCH_RNN_INLINE void forward(const Groups<T>& job, const Row<T>& row, const Spa
   if (job.kind == Reducer::kLayerNorm) {
     const V mean = span.sum(x) / span.size;
     const V variance = span.sum(TORCH_RNN_EACH(at) { return (x(at) - mean) * (x(at) - mean); }) / span.size;
-    const V scale = 1 / through(TORCH_RNN_EACH(one) { return Exact<T, 1>::sqrt(one); }, variance + job.epsilon);
+    const V scale = 1 / through(TORCH_RNN_EACH(&one) { return Exact<T, 1>::sqrt(one); }, variance + job.epsilon);
     span.collect(scale, row.scale);
     return span.each(TORCH_RNN_EACH(at) {
       const V normal = (x(at) - mean) * scale, gain = job.gain != nullptr ? span.load(job.gain, at) : 1;
@@ -145,7 +145,7 @@ TORCH_RNN_INLINE void forward(const Groups<T>& job, const Row<T>& row, const Spa
     span.each(
         TORCH_RNN_EACH(at) { span.store((is_one_vector ? last : span.load(row.to, at)) * reciprocal, row.to, at); });
   } else {
-    const V logarithm = through(TORCH_RNN_EACH(one) { return Functions<T, 1>::log(one); }, total);
+    const V logarithm = through(TORCH_RNN_EACH(&one) { return Functions<T, 1>::log(one); }, total);
     span.each(TORCH_RNN_EACH(at) { span.store(x(at) - top - logarithm, row.to, at); });
   }
 }

@@ -9,7 +9,7 @@
 namespace torch_rnn::cpu {
 namespace {
 
-using step::Home, step::kAfter, step::kBefore, step::kEach, step::Phase, step::Slice, step::When;
+using step::Home, step::kBefore, step::kEach, step::Phase, step::Slice, step::When;
 
 template <class T>
 class Planner {

@@ -31,8 +31,10 @@ class RoundRow : public Token<T> {
   // Calls body(part, unit) for this thread's share of an instruction.
   template <class Body>
   TORCH_RNN_DEVICE static void for_each(const Instruction& instruction, const Body& body) {
-    for (int part = 0; part < instruction.parts; ++part) {
-      for (int64_t unit = Base::first_unit(); unit < instruction.units; unit += Base::unit_distance()) body(part, unit);
+    const int parts = instruction.parts;
+    const int64_t units = instruction.units;
+    for (int part = 0; part < parts; ++part) {
+      for (int64_t unit = Base::first_unit(); unit < units; unit += Base::unit_distance()) body(part, unit);
     }
   }
 

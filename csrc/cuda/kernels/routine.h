@@ -142,7 +142,7 @@ class RoutineRunner {
       const Operation now = next;
       next = load_fixed(operations_ + (done < section_.count ? done : 0));
       const auto constant = static_cast<T>(now.constant);
-      const auto argument = [&](int slot) { return slot == Operation::kConstant ? constant : get(slot); };
+      const auto argument = [&](int slot) { return slot == int{Operation::kConstant} ? constant : get(slot); };
       const T a = argument(now.arguments[0]), b = argument(now.arguments[1]), c = argument(now.arguments[2]);
       set(now.result, operate(now.op, a, b, c));
     }

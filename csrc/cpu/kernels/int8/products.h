@@ -23,7 +23,7 @@ void multiply_byte_tile(const Int8Product& tile) {
   const auto columns_head = [&](int column) {
     return reinterpret_cast<const ColumnsHead*>(tile.b + column / kVectorsPerLine * b_stride);
   };
-  constexpr auto lane_of = [](int column) { return column % kVectorsPerLine * kLanes<float>; };
+  const auto lane_of = [](int column) { return column % kVectorsPerLine * kLanes<float>; };
 
   Words sums[kRows][kVectors];
   unrolled<kVectors>(TORCH_RNN_EACH(column) {
@@ -70,19 +70,18 @@ void multiply_byte_tile(const Int8Product& tile) {
 struct ByteTileTable {
   void (*kernels[kByteTileRows][kTileLines])(const Int8Product&){};
 
-  consteval ByteTileTable() {
-    [this]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-      (fill<kIndex / kTileLines + 1, kIndex % kTileLines + 1>(), ...);
-    }(std::make_integer_sequence<int, kByteTileRows * kTileLines>{});
-  }
-
   template <int kRows, int kLines>
   constexpr void fill() {
     if constexpr (kLines <= byte_lines_for(kRows)) kernels[kRows - 1][kLines - 1] = multiply_byte_tile<kRows, kLines>;
   }
+
+  template <int... kIndex>
+  consteval explicit ByteTileTable(std::integer_sequence<int, kIndex...> /*tiles*/) {
+    (fill<kIndex / kTileLines + 1, kIndex % kTileLines + 1>(), ...);
+  }
 };
 
-constexpr ByteTileTable kByteTiles;
+constexpr ByteTileTable kByteTiles{std::make_integer_sequence<int, kByteTileRows * kTileLines>{}};
 constexpr int64_t kTileColumns = kTileLines * kLine<float>;
 
 // A tile whose last line c and the bias hold only in part.
