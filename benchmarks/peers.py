@@ -31,9 +31,11 @@ class OutputOnly(nn.Module):
 def _quantized(path: Path) -> Path:
     """With 7-bit weights, since otherwise ONNX Runtime's products saturate on CPUs without VNNI."""
     import onnx
-    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization import quant_pre_process, quantize_dynamic
 
-    model, result = onnx.load(path), path.with_suffix(".int8.onnx")
+    folded, result = path.with_suffix(".folded.onnx"), path.with_suffix(".int8.onnx")
+    quant_pre_process(path, folded, skip_symbolic_shape=True)  # the export reorders large weights in the graph
+    model = onnx.load(folded)
     del model.graph.value_info[:]  # the quantiser transposes weights, and leaves their old shapes here
     logging.getLogger().setLevel(logging.ERROR)
     quantize_dynamic(model, result, per_channel=True, reduce_range=True)
@@ -56,7 +58,7 @@ def peers_of(layer: nn.Module, x: Tensor, int8: bool = False) -> dict[str, timin
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         path = Path(folder, "layer.onnx")
-        torch.onnx.export(OutputOnly(layer).eval(), (x,), path, input_names=["x"], verbose=False)
+        torch.onnx.export(OutputOnly(layer).eval(), (x,), path, input_names=["x"], external_data=False, verbose=False)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         session = onnxruntime.InferenceSession(_quantized(path) if int8 else path, options, ["CPUExecutionProvider"])
