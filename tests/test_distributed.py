@@ -51,6 +51,24 @@ def train_subject(name, wrap, ranks):
     return list(module.parameters())
 
 
+class Pooled(Leaky):
+    def forward(self, x, h):
+        dist.all_reduce(total := h.detach().clone())
+        return super().forward(x, h + total)
+
+
+def train_as_loops(cell, rank):
+    """The reason why `cell` is not fused, and the outputs and gradients of a scan of it and of a plain loop."""
+    x, h = values(2, 3, 2, 3).detach()[rank], values(2, 4)
+    reason, outcomes = torch_rnn.explain(torch_rnn.Scan(cell), x, h).reason, []
+    for backend in ("auto", "loop"):
+        y = torch_rnn.Scan(cell, backend=backend)(x, h)[0]
+        y.sum().backward()
+        outcomes.append([y, h.grad])
+        h.grad = None
+    return reason, *outcomes
+
+
 def run_rank(folder):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -64,6 +82,10 @@ def run_rank(folder):
     for name in [*SUBJECTS, *SCANS]:
         found["ddp", name] = train_subject(name, torch.nn.parallel.DistributedDataParallel, [rank])
         found["fsdp", name] = [each.full_tensor() for each in train_subject(name, shard, [rank])]
+
+    found["loop", "FSDP"] = train_as_loops(shard(Leaky()), rank)
+    found["loop", "DistributedDataParallel"] = train_as_loops(torch.nn.parallel.DistributedDataParallel(Leaky()), rank)
+    found["loop", "other processes"] = train_as_loops(Pooled(), rank)
 
     layer = shard(torch_rnn.LSTM(2, 3, forget_bias=3.0, layer_norm=True, device="meta"))
     layer.to_empty(device="cpu").reset_parameters()
@@ -109,6 +131,13 @@ def test_two_ranks_reach_the_weights_of_one_process(found, name):
     expected = train_subject(name, lambda module: module, [0, 1])
     for strategy in STRATEGIES:
         assert_close(found[strategy, name], expected)
+
+
+@pytest.mark.parametrize("cause", ["FSDP", "DistributedDataParallel", "other processes"])
+def test_a_cell_that_is_distributed_by_itself_runs_as_the_loop(found, cause):
+    reason, actual, expected = found["loop", cause]
+    assert cause in reason
+    assert_close(actual, expected)
 
 
 def test_the_example_reaches_the_same_weights_in_all_three_ways(folder, monkeypatch):

@@ -184,7 +184,16 @@ class Wrapping(Leaky):
         return super().forward(x, self.function(h))
 
 
+# A schema need not declare what its operator does.
+SLY = torch.library.Library("sly", "DEF")
+SLY.define("double(Tensor x) -> Tensor")
+SLY.impl("double", lambda x: x.mul_(2), "CPU")
+SLY.define("log(Tensor x) -> ()")
+SLY.impl("log", lambda x: None, "CPU")
+
 UNFUSED = {
+    "returns its own argument": lambda: Wrapping(lambda h: h + torch.ops.sly.double(h.detach().clone())),
+    "called for its effect": lambda: Wrapping(lambda h: torch.ops.sly.log(torch.ones(1)) or h),
     "changes 'calls'": Counting,
     "add_ changes a parameter, a buffer": Running,
     "changes a list": Logging,
@@ -223,6 +232,11 @@ def test_what_cannot_be_fused_runs_as_the_loop_with_one_warning_that_names_the_p
     assert caught[0].filename == __file__
     assert (cell.calls, cell.settings) == (twin.calls, twin.settings)
     assert_identical(list(cell.buffers()), list(twin.buffers()))
+
+
+def test_a_compiled_cell_is_told_to_compile_the_scan():
+    layer = Scan(torch.compile(Leaky(), backend="eager"))
+    assert "runs under torch.compile" in torch_rnn.explain(layer, values(5, 2, 3), values(2, 4)).reason
 
 
 def test_a_cell_that_keeps_changing_itself_is_not_traced_for_every_call(traces):

@@ -262,6 +262,8 @@ class Tracer(TorchFunctionMode):
                 return self._record_change(operator, arguments, written)
             result = operator(*args, **kwargs)
         results = leaves_in(result, Tensor)
+        if "::" in name and any(map(self.has_rows, results)):  # other libraries may change one and not declare it
+            raise Refusal(f"{name} returns its own argument, which it may have changed")
         if results and all(map(self.has_rows, results)):
             return result  # views
         self._run_rule(operator, arguments, results)
@@ -284,6 +286,8 @@ class Tracer(TorchFunctionMode):
         """Whatever must not even run."""
         if name in READS_VALUES:
             raise Refusal("a tensor's value is read, as by `if` or .item(), and one trace holds one answer")
+        if "c10d" in name:
+            raise Refusal(f"{name} talks to other processes, which must happen in every step")
         if "batch_norm" in name and arguments.get("training"):
             raise Refusal("batch norm in training mixes the rows of the batch")
         if arguments.get("generator") is not None:
@@ -312,6 +316,8 @@ class Tracer(TorchFunctionMode):
             raise Refusal(f"{name} draws noise that all rows of the batch share")
         result = torch.zeros(arguments["size"], dtype=arguments["dtype"]) if is_random else operator(*args, **kwargs)
         results, fill = leaves_in(result, Tensor), FACTORIES.get(name.removeprefix("new_"))
+        if "::" in name and result is None and leaves_in(arguments, Tensor):
+            raise Refusal(f"{name} is called for its effect, which must happen in every step")
         if fill is not None or is_random:
             return self._record_factory(
                 result, arguments[fill] if isinstance(fill, str) else fill or 0, DRAWS.get(name)

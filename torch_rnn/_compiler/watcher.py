@@ -86,6 +86,8 @@ class Watcher:
         if event == "call" and is_users(frame.f_globals):
             with self.tracer.paused():
                 self.tracer.guards.watch_names(frame.f_code, frame.f_globals)
+        elif event == "call" and (wrapper := recording.wrapper_in(frame)):
+            raise Refusal(f"the cell runs under {wrapper}; apply that to the whole Scan instead", users_line())
         elif event == "c_call":
             name, owner = callee.__name__, getattr(callee, "__self__", None)
             if name in EFFECTS or getattr(callee, "__module__", "") == "time" or isinstance(owner, random.Random):

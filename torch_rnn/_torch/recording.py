@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -118,6 +119,18 @@ def unseen(device: torch.device) -> Any:
 def is_batched(tensor: Tensor) -> bool:
     """As a gradient is under `is_grads_batched`."""
     return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def wrapper_in(frame: FrameType) -> str | None:
+    """The wrapper of modules whose code this is, if it keeps a state that a trace could not undo."""
+    module = frame.f_globals["__name__"]
+    if module.startswith("torch.distributed.fsdp."):
+        return "FSDP"
+    if module.startswith(("torch.nn.parallel.distributed", "torch.distributed._composable.replicate")):
+        return "DistributedDataParallel"
+    return (
+        "torch.compile" if (module, frame.f_code.co_name) == ("torch._dynamo.eval_frame", "compile_wrapper") else None
+    )
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
