@@ -1,7 +1,9 @@
 """What a Scan promises besides its numbers: its interface, that it is never stale or wrong, and all derivatives."""
 
 import copy
+import ctypes
 import gc
+import os
 import pickle
 import random
 import sys
@@ -143,6 +145,37 @@ def test_a_global_hook_takes_effect():
         assert_as_loop(layer)
 
 
+def test_a_variable_of_the_environment_takes_effect(monkeypatch):
+    layer = Scan(Wrapping(lambda h: h * float(os.environ["GAIN"])), backend="cpu")
+    for gain in "12":
+        monkeypatch.setenv("GAIN", gain)
+        assert_as_loop(layer)
+
+
+def test_a_constant_may_take_a_gradient():
+    cell = Wrapping(lambda h: h * torch.ones(4, requires_grad=True) + torch.ones_like(h, requires_grad=True))
+    assert_as_loop(Scan(cell, backend="cpu"))
+
+
+def test_a_cell_may_import_a_module_in_its_first_step(tmp_path, monkeypatch):
+    (tmp_path / "late_gain.py").write_text("import torch\nGAIN = torch.ones(2).sum().item()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    layer = Scan(Wrapping(lambda h: h * __import__("late_gain").GAIN), backend="cpu")
+    assert torch_rnn.explain(layer, values(5, 2, 3), values(2, 4)).backend == "cpu"
+    assert_as_loop(layer)
+    del sys.modules["late_gain"]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore:.*plain Python loop")
+def test_torchscript_keeps_its_gradients_once_it_has_optimised_and_its_changes_take_effect():
+    swish = torch.jit.CompilationUnit("def swish(a):\n  return a * torch.sigmoid(a) + a * a\n").swish
+    scripted = Scan(Wrapping(torch.jit._script.script(nn.Dropout(1.0))))
+    for layer in (Scan(Wrapping(lambda h: swish(h).view(-1, 4))), scripted):
+        loop(layer.cell, values(5, 2, 3), values(2, 4))
+        assert_as_loop(layer)
+    assert_as_loop(scripted.eval())
+
+
 def test_context_takes_gradients_and_its_python_values_are_followed():
     def cell(x, h, goal, options):
         h = (h * options["rate"] + goal.exp() * x[:, :1] + (goal @ goal.new_ones(4, 4))).tanh()
@@ -191,7 +224,26 @@ SLY.impl("double", lambda x: x.mul_(2), "CPU")
 SLY.define("log(Tensor x) -> ()")
 SLY.impl("log", lambda x: None, "CPU")
 
+
+def copied_by_address(source):
+    """As a compiled extension would."""
+    target = torch.empty_like(source)
+    ctypes.memmove(*(each.untyped_storage().data_ptr() for each in (target, source)), source.nbytes)
+    return target
+
+
+def with_the_same_noise(h):
+    with torch.random.fork_rng(devices=[]):
+        return h + torch.rand_like(h)
+
+
 UNFUSED = {
+    "written to by compiled code": lambda: Wrapping(lambda h: h + copied_by_address(h)),
+    "none of torch's operators": lambda: Wrapping(lambda h: h + copied_by_address(torch.zeros(4))),
+    "apply reads": lambda: Wrapping(lambda h: h + h.detach().clone().apply_(abs)),
+    "a new leaf": lambda: Wrapping(lambda h: h + h.detach().requires_grad_()),
+    "requires_grad_": lambda: Wrapping(lambda h: h + nn.Parameter(h.detach()).view(-1, 4)),
+    "calls set_state": lambda: Wrapping(with_the_same_noise),
     "returns its own argument": lambda: Wrapping(lambda h: h + torch.ops.sly.double(h.detach().clone())),
     "called for its effect": lambda: Wrapping(lambda h: torch.ops.sly.log(torch.ones(1)) or h),
     "changes 'calls'": Counting,

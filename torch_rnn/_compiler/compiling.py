@@ -122,6 +122,8 @@ class _Compiler:
             changed = self.guards.undo()
         if changed is not None:
             raise _changes(changed, self.cell)
+        if (where := tracer.contents.first_changed()) is not None:
+            raise Refusal("a tensor is written to by compiled code that is none of torch's operators", where)
         graph = tracer.graph
         tracer.shadows.where = _place_of(self.cell)
         graph.outputs = [tracer.columns_of(each, "each output") for each in outputs]

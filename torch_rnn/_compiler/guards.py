@@ -7,6 +7,7 @@ import functools
 import io
 import itertools
 import operator
+import os
 import pickle
 import sys
 import types
@@ -112,6 +113,9 @@ class Guards:
             ):
                 self.watch_names(code, vars(value))
 
+    def watch_environment(self) -> None:
+        self._walk([vars(os.environ)])
+
     def _is_new(self, key: Any, value: Any) -> bool:
         if key in self._seen:
             return False
@@ -193,6 +197,10 @@ class Guards:
             self._arrays.append((value, value.copy()))
         if isinstance(value, nn.Module) and recording.has_backward_hooks(value):
             self.obstacle = Refusal(f"a {kind.__name__} in the cell has a backward hook, which must run in every step")
+        if isinstance(value, torch.jit.ScriptModule):
+            self.obstacle = Refusal(
+                "the cell holds a module of TorchScript, whose changes cannot be seen; use the plain one"
+            )
         is_holder = isinstance(
             value, (nn.Module, types.SimpleNamespace, argparse.Namespace)
         ) or kind.__module__.startswith("torch.nn")

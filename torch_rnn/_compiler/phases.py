@@ -282,7 +282,10 @@ class Writer:
         ports, *code = kernel.text(lambda units: Value("local", 1, units), self.slice_of)
         self.lines += [f"pointwise {when} {ports}", *code]
         self.saved.update(kernel.recalled())
-        return f"{int(code[0].split()[1]) - len(kernel.writes)} pointwise operations on {kernel.units}"
+        count = int(code[0].split()[1]) - len(kernel.writes)
+        return (
+            f"{count} pointwise operation{'s' * (count > 1)} on {kernel.units}" if count else f"copy of {kernel.units}"
+        )
 
     def step(self) -> Step:
         states = [self.slice_of(each.payload.value) for each in self.scheduler.pieces.states]

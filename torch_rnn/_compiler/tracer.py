@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torch_rnn._compiler.contents import ARGUMENT, UNINITIALISED, Contents
 from torch_rnn._compiler.graph import Columns, Constant, Level, Refusal, Source, Weight, leaves_in, replace_in
 from torch_rnn._compiler.guards import Guards, is_users
 from torch_rnn._compiler.rules import Rules
@@ -23,6 +24,7 @@ aten = torch.ops.aten
 
 READS_VALUES = {
     *("_local_scalar_dense", "is_nonzero", "equal", "allclose", "item", "tolist", "numpy", "data_ptr"),
+    *("apply_", "map_", "map2_"),
     *("__array__", "__bool__", "__float__", "__int__", "__index__", "__repr__", "__format__", "__dlpack__"),
 }
 USES_AUTOGRAD = {"register_hook", "retain_grad", "backward", "grad", "detach_"}
@@ -64,6 +66,7 @@ class Tracer(TorchFunctionMode):
         self.made: list[Tensor] = []  # alive, so that no two have had one address
         self.is_paused, self.has_gradients = False, torch.is_grad_enabled()
         self.finished_functions: set[Any] = set()  # the nodes of custom functions whose derivative is in the graph
+        self.contents = Contents()  # of tensors with rows, whose changes in place are not carried out, and of new ones
         self._storages: dict[int, tuple[Tensor, torch.dtype]] = {}
         self._weights: dict[Any, Weight] = {}  # by the tensor's id, and by where it lies
         self._tensors: dict[Weight, Tensor] = {}
@@ -86,6 +89,7 @@ class Tracer(TorchFunctionMode):
     def source(self, like: Tensor, level: Level, index: int) -> Tensor:
         """A stand-in for an argument, of which `like` is one row."""
         tensor = torch.zeros(self.shadows.batch, *like.shape, dtype=like.dtype)
+        tensor.fill_(ARGUMENT if like.is_floating_point() else 0)
         has_gradient = like.requires_grad and self.has_gradients
         node = Source(
             name=level.name.lower(),
@@ -119,6 +123,7 @@ class Tracer(TorchFunctionMode):
             count = tensor.untyped_storage().nbytes() // tensor.element_size()
             self._storages[storage_of(tensor)] = torch.full([count], UNUSABLE), tensor.dtype
             self.made.append(tensor)
+            self.contents.keep(tensor, self.shadows.where)
         if shadow is not None:
             self._ids(tensor).copy_(shadow.ids)
 
@@ -146,14 +151,33 @@ class Tracer(TorchFunctionMode):
         self.give_weight(tensor, self.graph.add(node))
         return node
 
+    def _is_differentiable(self, rows: Tensor) -> bool:
+        held = self.shadows.nodes_in(Shadow(self._ids(rows).clamp_min(0), rows.dtype))
+        return any(node.differentiable for node in held)
+
+    def _check_derivative(self, tensor: Tensor) -> None:
+        """Autograd must see in a tensor that takes a gradient what the recorded operators say of its storage."""
+        node = tensor.grad_fn
+        if node in self.finished_functions or self.guards.slot_of(self.stand_ins.original(tensor)) is not None:
+            return
+        if node is None:
+            if self.has_rows(tensor):
+                is_linked = self._is_differentiable(tensor)
+            else:
+                is_linked = id(tensor) not in self._weights and getattr(
+                    self._weights.get(_key(tensor)), "differentiable", False
+                )
+            if is_linked:
+                raise Refusal("a tensor is made a new leaf of autograd's graph, as by requires_grad_()")
+        elif recording.is_custom(node):
+            raise Refusal(f"the derivative {node.name()} cannot be followed")
+
     def meaning(self, tensor: Tensor, tracks: bool | None = None) -> Shadow | Weight:
         """What a tensor stands for in an operator, which `tracks` gradients if grad mode is on."""
         tensor = self.stand_ins.of(tensor)
         has_gradient = tensor.requires_grad and (torch.is_grad_enabled() if tracks is None else tracks)
-        if has_gradient and tensor.grad_fn is not None and tensor.grad_fn not in self.finished_functions:
-            is_custom = recording.function_of(tensor.grad_fn) is not None or "CppNode" in tensor.grad_fn.name()
-            if is_custom and self.guards.slot_of(tensor) is None:
-                raise Refusal(f"the derivative {tensor.grad_fn.name()} cannot be followed")
+        if has_gradient:
+            self._check_derivative(tensor)
         if not self.has_rows(tensor):
             node = self._weight(tensor)
             return node if has_gradient else self.shadows.detached_node(node)  # type: ignore[return-value]
@@ -236,6 +260,10 @@ class Tracer(TorchFunctionMode):
             return operator(*args, **kwargs)
         with self.paused(), self._located():
             results = self._record(operator, *replace_in((args, kwargs), Tensor, self.stand_ins.of))
+            if (kind := name_of(operator).removeprefix("new_").removesuffix("_like")) in FACTORIES:
+                if "empty" in kind and results.is_floating_point():
+                    results.fill_(UNINITIALISED)
+                self.contents.keep(results, self.shadows.where)
         self.made += leaves_in(results, Tensor)
         return results
 
@@ -243,6 +271,9 @@ class Tracer(TorchFunctionMode):
         name, arguments = name_of(operator), recording.bind(operator, args, kwargs)
         tensors = leaves_in(arguments, Tensor)
         self._refuse_early(name, arguments, tensors)
+        for tensor in tensors if torch.is_grad_enabled() and name != "detach" else ():
+            if tensor.requires_grad:  # a view would hide it
+                self._check_derivative(tensor)
         if name in ("detach", "alias") or (name == "lift_fresh" and tensors[0].numel() == 0):
             if not self.has_rows(tensors[0]):
                 self._weight(tensors[0])
@@ -298,12 +329,11 @@ class Tracer(TorchFunctionMode):
     def _record_change(self, operator: Any, arguments: dict[str, Any], written: list[Tensor]) -> Tensor:
         name, target = name_of(operator), written[0]
         twin = aten.normal_functional.default if name == "normal_" else recording.without_mutation(operator)
-        if twin is None or len(written) > 1 or not self.has_rows(target):
+        if twin is None or len(written) > 1 or not isinstance(target, Tensor) or not self.has_rows(target):
             raise Refusal(f"{name} writes a row's values to a tensor that has no rows, or is not fused")
         if self._arguments.get(storage_of(target), Level.STATE) != Level.STATE:
             raise Refusal(f"{name} changes the caller's {self._arguments[storage_of(target)].name.lower()} in place")
-        held = self.shadows.nodes_in(Shadow(self._ids(target).clamp_min(0), target.dtype))
-        if any(node.differentiable for node in held) and not (target.requires_grad and torch.is_grad_enabled()):
+        if self._is_differentiable(target) and not (target.requires_grad and torch.is_grad_enabled()):
             raise Refusal(f"{name} changes a tensor behind autograd's back")
         self._run_rule(twin, {key: value for key, value in arguments.items() if key != "out"}, [target])
         return target
@@ -314,6 +344,8 @@ class Tracer(TorchFunctionMode):
             raise Refusal(f"{name} changes a parameter, a buffer or another tensor that outlasts the step")
         if is_random and (name not in DRAWS or self.shadows.batch_axis(arguments["size"]) is None):
             raise Refusal(f"{name} draws noise that all rows of the batch share")
+        for tensor in leaves_in(written, Tensor):
+            self.contents.forget(tensor)
         result = torch.zeros(arguments["size"], dtype=arguments["dtype"]) if is_random else operator(*args, **kwargs)
         results, fill = leaves_in(result, Tensor), FACTORIES.get(name.removeprefix("new_"))
         if "::" in name and result is None and leaves_in(arguments, Tensor):

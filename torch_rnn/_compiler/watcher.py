@@ -1,6 +1,7 @@
 """Follows Python's own calls in a trace: for what the cell's code refers to, side effects, and custom derivatives."""
 
 import inspect
+import os
 import random
 from types import FrameType
 from typing import Any
@@ -16,7 +17,9 @@ from torch_rnn._compiler.tracer import Tracer, users_line
 from torch_rnn._torch import recording
 
 EFFECTS = {"print", "open", "input", "write", "read", "readline"}
+SEEDING = {"manual_seed", "seed", "set_state"}  # of a torch.Generator
 _CALL = CellCall.__call__.__code__
+_READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
 
 
 def _arguments_of(frame: FrameType) -> list[Any]:
@@ -74,9 +77,15 @@ class Watcher:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self._function: tuple[list[Any], int] | None = None  # its arguments, and how many tensors were made before it
+        self._import: FrameType | None = None
 
     def __call__(self, frame: FrameType, event: str, callee: Any) -> None:
+        if frame is self._import and event == "return":
+            self._import, self.tracer.is_paused = None, False
         if self.tracer.is_paused:
+            return
+        if event == "call" and frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            self._import, self.tracer.is_paused = frame, True  # it is no part of a step, and must not be cut short
             return
         if self._function is not None and _is_past_apply(frame):
             (arguments, first), self._function = self._function, None
@@ -86,11 +95,15 @@ class Watcher:
         if event == "call" and is_users(frame.f_globals):
             with self.tracer.paused():
                 self.tracer.guards.watch_names(frame.f_code, frame.f_globals)
+        elif event == "call" and frame.f_code is _READ_ENVIRONMENT:
+            with self.tracer.paused():
+                self.tracer.guards.watch_environment()
         elif event == "call" and (wrapper := recording.wrapper_in(frame)):
             raise Refusal(f"the cell runs under {wrapper}; apply that to the whole Scan instead", users_line())
         elif event == "c_call":
             name, owner = callee.__name__, getattr(callee, "__self__", None)
-            if name in EFFECTS or getattr(callee, "__module__", "") == "time" or isinstance(owner, random.Random):
+            is_random = isinstance(owner, random.Random) or (isinstance(owner, torch.Generator) and name in SEEDING)
+            if name in EFFECTS or getattr(callee, "__module__", "") == "time" or is_random:
                 raise Refusal(f"the cell calls {name}, which must happen in every step", users_line())
 
     def _finish_function(self, arguments: list[Any], made: list[Tensor]) -> None:

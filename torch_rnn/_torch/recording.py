@@ -86,6 +86,13 @@ def is_in_custom_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_custom(grad_fn: Any) -> bool:
+    """Whether a node is of a custom function, in Python or in C++, or of a whole graph of TorchScript."""
+    return function_of(grad_fn) is not None or any(
+        each in grad_fn.name() for each in ("CppNode", "DifferentiableGraph")
+    )
+
+
 def function_of(grad_fn: Any) -> Any:
     """The `torch.autograd.Function` that made a node, or None."""
     return getattr(grad_fn, "_forward_cls", None)
