@@ -157,6 +157,10 @@ def test_a_constant_may_take_a_gradient():
     assert_as_loop(Scan(cell, backend="cpu"))
 
 
+def test_rrelu_in_training_may_write_its_noise():
+    assert_as_loop(Scan(Wrapping(nn.RReLU(0.2, 0.2)), backend="cpu"))
+
+
 def test_a_cell_may_import_a_module_in_its_first_step(tmp_path, monkeypatch):
     (tmp_path / "late_gain.py").write_text("import torch\nGAIN = torch.ones(2).sum().item()\n")
     monkeypatch.syspath_prepend(tmp_path)

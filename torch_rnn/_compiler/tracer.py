@@ -66,7 +66,7 @@ class Tracer(TorchFunctionMode):
         self.made: list[Tensor] = []  # alive, so that no two have had one address
         self.is_paused, self.has_gradients = False, torch.is_grad_enabled()
         self.finished_functions: set[Any] = set()  # the nodes of custom functions whose derivative is in the graph
-        self.contents = Contents()  # of tensors with rows, whose changes in place are not carried out, and of new ones
+        self.contents = Contents()  # of tensors with rows and of new ones, until an operator writes to them
         self._storages: dict[int, tuple[Tensor, torch.dtype]] = {}
         self._weights: dict[Any, Weight] = {}  # by the tensor's id, and by where it lies
         self._tensors: dict[Weight, Tensor] = {}
@@ -278,7 +278,11 @@ class Tracer(TorchFunctionMode):
             if not self.has_rows(tensors[0]):
                 self._weight(tensors[0])
             return operator(*args, **kwargs)
-        written = [arguments[each] for each in recording.written_by(operator) if name != "rrelu_with_noise"]
+        written = [arguments[each] for each in recording.written_by(operator)]
+        for tensor in leaves_in(written, Tensor):
+            self.contents.forget(tensor)
+        if name == "rrelu_with_noise":  # which only its own backward reads
+            written = []
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if name.removeprefix("new_") in FACTORIES or name in DRAWS or not any(map(self.has_rows, tensors)):
             return self._record_weight(operator, args, kwargs, written, is_random)
@@ -344,8 +348,6 @@ class Tracer(TorchFunctionMode):
             raise Refusal(f"{name} changes a parameter, a buffer or another tensor that outlasts the step")
         if is_random and (name not in DRAWS or self.shadows.batch_axis(arguments["size"]) is None):
             raise Refusal(f"{name} draws noise that all rows of the batch share")
-        for tensor in leaves_in(written, Tensor):
-            self.contents.forget(tensor)
         result = torch.zeros(arguments["size"], dtype=arguments["dtype"]) if is_random else operator(*args, **kwargs)
         results, fill = leaves_in(result, Tensor), FACTORIES.get(name.removeprefix("new_"))
         if "::" in name and result is None and leaves_in(arguments, Tensor):
