@@ -1,5 +1,7 @@
 """What a Scan promises besides its numbers: its interface, that it is never stale or wrong, and all derivatives."""
 
+import collections
+import contextvars
 import copy
 import ctypes
 import gc
@@ -145,6 +147,85 @@ def test_a_global_hook_takes_effect():
         assert_as_loop(layer)
 
 
+class Box:
+    gain = 1
+
+
+def doubling(name):
+    return lambda holder: setattr(holder, name, 2)
+
+
+def imported_gain(_):
+    from settings_of_a_cell import gain
+
+    return gain
+
+
+def at_zero(holder):
+    return holder[0]
+
+
+def double_at_zero(holder):
+    holder[0] = 2
+
+
+def scheduler():
+    return torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
+
+
+# What holds a number, given a box and a table that it may refer to; how the cell reads it; and how it is changed.
+HOLDERS = {
+    "UserDict": (lambda *_: collections.UserDict({0: 1}), at_zero, double_at_zero),
+    "ChainMap": (lambda *_: collections.ChainMap({0: 1}), at_zero, double_at_zero),
+    "bytearray": (lambda *_: bytearray([1]), at_zero, double_at_zero),
+    "masked array": (lambda *_: np.ma.array([1.0]), lambda each: float(each[0]), double_at_zero),
+    "ctypes": (lambda *_: ctypes.c_double(1), lambda each: each.value, doubling("value")),
+    "ContextVar": (
+        lambda *_: contextvars.ContextVar("gain", default=1),
+        lambda each: each.get(),
+        lambda each: each.set(2),
+    ),
+    "scheduler": (lambda *_: scheduler(), lambda each: each.last_epoch, doubling("last_epoch")),
+    "distribution": (
+        lambda *_: torch.distributions.Normal(1.0, 1.0),
+        lambda each: each.mean,
+        lambda each: setattr(each, "loc", torch.tensor(2.0)),
+    ),
+    "weak reference": (lambda box, _: weakref.ref(box), lambda each: each().gain, None),
+    "key": (lambda box, _: {box: None}, lambda each: sum(box.gain for box in each), None),
+    "view of a dict": (lambda _, table: table.values(), sum, None),
+    "method of a dict": (lambda _, table: table.get, lambda each: each(0), None),
+    "module": (lambda *_: sys.modules["settings_of_a_cell"], lambda each: each.gain, None),
+    "import": (lambda *_: None, imported_gain, None),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_change_takes_effect_whatever_holds_the_number(name, monkeypatch):
+    box, table, module = Box(), {0: 1}, types.ModuleType("settings_of_a_cell")
+    module.gain = 1
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    make, read, change = HOLDERS[name]
+    holder = make(box, table)
+    layer = Scan(Wrapping(lambda h: h * read(holder)), backend="cpu")
+    assert_as_loop(layer)
+    box.gain = table[0] = module.gain = 2
+    if change:
+        change(holder)
+    assert read(holder) == 2
+    assert_as_loop(layer)
+
+
+def test_what_the_cell_does_not_use_costs_no_trace(traces, monkeypatch):
+    layer = Scan(Wrapping(lambda h: h.t().t()), backend="cpu")
+    layer.cell.scheduler = scheduler()
+    for step in range(3):
+        layer.cell.scheduler.last_epoch = step
+        monkeypatch.setitem(globals(), "t", step)
+        assert_as_loop(layer)
+    assert len(traces) == 1
+
+
 def test_a_variable_of_the_environment_takes_effect(monkeypatch):
     layer = Scan(Wrapping(lambda h: h * float(os.environ["GAIN"])), backend="cpu")
     for gain in "12":
@@ -244,6 +325,7 @@ def with_the_same_noise(h):
 UNFUSED = {
     "written to by compiled code": lambda: Wrapping(lambda h: h + copied_by_address(h)),
     "none of torch's operators": lambda: Wrapping(lambda h: h + copied_by_address(torch.zeros(4))),
+    "reads a .grad": lambda: Wrapping(lambda h: h if torch.ones(1).grad is None else -h),
     "apply reads": lambda: Wrapping(lambda h: h + h.detach().clone().apply_(abs)),
     "a new leaf": lambda: Wrapping(lambda h: h + h.detach().requires_grad_()),
     "requires_grad_": lambda: Wrapping(lambda h: h + nn.Parameter(h.detach()).view(-1, 4)),

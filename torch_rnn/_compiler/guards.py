@@ -1,9 +1,14 @@
 """All that a cell can reach, as it was when traced: to undo a trace, and to tell later whether it still holds."""
 
 import argparse
+import array
 import collections
+import contextvars
 import copy
+import ctypes
+import dis
 import functools
+import gc
 import io
 import itertools
 import operator
@@ -11,7 +16,8 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +31,10 @@ from torch_rnn._torch import recording
 MOST_ENTRIES = 50_000
 NUMBERS = (int, float, str, bytes, bool, complex)
 _ABSENT = object()
+# Each stands for the one container that it refers to.
+_VIEWS = (types.MappingProxyType, types.BuiltinMethodType, types.MethodWrapperType, collections.abc.MappingView)
+_BUFFERS: Any = (array.array, bytearray, memoryview, ctypes.Array, ctypes.c_int.__base__)
+_MACHINERY = ("logging", "torch._", "torch_rnn._")  # whose objects fill caches as they are used
 
 
 def is_users(names: dict[str, Any]) -> bool:
@@ -57,7 +67,7 @@ class _Entry:
     def __iter__(self) -> Iterator[Any]:
         try:
             yield self.read()
-        except (KeyError, AttributeError, ValueError):
+        except (LookupError, AttributeError, ValueError):
             yield _ABSENT
 
 
@@ -68,6 +78,8 @@ class Guards:
         self._lengths: list[int] = []
         self._undo: list[tuple[Any, Any]] = []
         self._seen: dict[Any, Any] = {}
+        self._spaces: dict[int, dict[str, Any]] = {}  # the attributes of objects that are watched by name
+        self._attributes: dict[str, None] = {}  # those names
         self._values_of: dict[int, Any] = {}  # each dict's view
         self._slots: dict[int, int] = {}  # by the tensor's id
         self._places: list[int] = []  # of each slot, among the entries
@@ -98,20 +110,37 @@ class Guards:
         }
 
     def watch_names(self, code: types.CodeType, names: dict[str, Any]) -> None:
-        """The globals that some code may use, and what it may take from the user's modules among them."""
-        for name in code.co_names:
-            if name in names and self._is_new((id(names), name), names):
-                self._walk(
-                    self._watch_entry(
-                        name, functools.partial(names.__getitem__, name), functools.partial(names.__setitem__, name)
-                    )
-                )
-            if (
-                isinstance(value := names.get(name), types.ModuleType)
-                and is_users(vars(value))
-                and self._is_new((id(value), code), value)
-            ):
-                self.watch_names(code, vars(value))
+        """The globals that the user's code uses, the modules that it imports, and the attributes that it may take."""
+        if not self._is_new((id(names), code, len(sys.modules)), names):  # it may have imported one since
+            return
+        instructions = list(dis.get_instructions(code))
+        attributes = dict.fromkeys([*code.co_names, *(each for each in code.co_consts if isinstance(each, str))])
+        used = [each.argval for each in instructions if each.opname.endswith("_GLOBAL")]
+        found = self._watch_named(names, attributes if "globals" in used else used)
+        for name in (each.argval for each in instructions if each.opname == "IMPORT_NAME"):
+            relative = f"{names.get('__package__')}.{name}".removesuffix(".")
+            found += [sys.modules.get(each) for each in (name, name.partition(".")[0], relative)]
+        self._attributes |= attributes
+        self._walk(found + [each for space in self._spaces.values() for each in self._watch_named(space, attributes)])
+
+    def watch_method(self, frame: types.FrameType) -> None:
+        """The attributes that a method of Python's or of torch's may take from an object that the cell reaches."""
+        code = frame.f_code
+        if code.co_varnames[:1] == ("self",) and (space := self._spaces.get(id(frame.f_locals.get("self")))):
+            self._walk(self._watch_named(space, code.co_names))
+
+    def _watch_named(self, space: dict[str, Any], names: Iterable[str]) -> list[Any]:
+        found = []
+        for name in names:
+            if name in space and self._is_new((id(space), name), space):
+                read, write = functools.partial(space.__getitem__, name), functools.partial(space.__setitem__, name)
+                found += self._watch_entry(name, read, write)
+        return found
+
+    def _watch_by_name(self, value: Any) -> list[Any]:
+        """Only what the step's code names, since an optimiser, say, holds much that changes and does not matter."""
+        self._spaces[id(value)] = vars(value)
+        return self._watch_named(vars(value), self._attributes)
 
     def watch_environment(self) -> None:
         self._walk([vars(os.environ)])
@@ -144,7 +173,9 @@ class Guards:
         waiting = list(roots)
         while waiting:
             value = waiting.pop()
-            if value is not None and not isinstance(value, (*NUMBERS, Tensor)) and self._is_new(id(value), value):
+            if isinstance(value, Tensor):
+                waiting += self._watch_by_name(value) if vars(value) else []
+            elif value is not None and not isinstance(value, NUMBERS) and self._is_new(id(value), value):
                 waiting += self._inside(value)
             if len(self._entries) > MOST_ENTRIES:
                 self.obstacle = Refusal(
@@ -161,14 +192,24 @@ class Guards:
             self._undo.append((value, list(value.items())))
             found = self._watch(self._values_of.setdefault(id(value), value.values()))
             if found:
-                self._watch(value.keys())
-        elif isinstance(value, tuple) and not any(isinstance(each, Tensor) for each in value):
+                found += self._watch(value.keys())
+        elif isinstance(value, (tuple, frozenset)) and not any(isinstance(each, Tensor) for each in value):
             found = list(value)
-        elif isinstance(value, (list, set, collections.deque, tuple)):
+        elif isinstance(value, (list, set, collections.deque, tuple, frozenset)):
             found = self._watch(value)
             self._undo.append((value, found))
         elif isinstance(value, types.MethodType):
             return [value.__self__, value.__func__]
+        elif isinstance(value, _VIEWS):
+            return gc.get_referents(value)
+        elif isinstance(value, weakref.ref):
+            return [value()]
+        elif isinstance(value, types.ModuleType):
+            return self._watch_by_name(value) if is_users(vars(value)) else []
+        elif isinstance(value, contextvars.ContextVar):
+            return self._watch_entry(value.name, value.get, value.set)
+        elif isinstance(value, _BUFFERS):
+            self._watch(_Entry(kind.__name__, functools.partial(bytes, value), None))
         elif isinstance(value, (staticmethod, classmethod, property)):
             return [value.fget if isinstance(value, property) else value.__func__]
         elif isinstance(value, functools.partial):
@@ -193,8 +234,9 @@ class Guards:
             self._generators.append((bits, pickle.dumps(bits.state)))
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):  # the watcher sees a file's use
             self.obstacle = Refusal(f"the cell refers to a {kind.__name__}, whose every use may give something else")
-        elif kind.__name__ == "ndarray":
+        elif any(base.__name__ == "ndarray" for base in kind.__mro__):
             self._arrays.append((value, value.copy()))
+            found = list(value.flat) if value.dtype == object else []
         if isinstance(value, nn.Module) and recording.has_backward_hooks(value):
             self.obstacle = Refusal(f"a {kind.__name__} in the cell has a backward hook, which must run in every step")
         if isinstance(value, torch.jit.ScriptModule):
@@ -211,6 +253,8 @@ class Guards:
                     found += self._watch_entry(
                         name, functools.partial(member.__get__, value), functools.partial(member.__set__, value)
                     )
+        elif type(getattr(value, "__dict__", None)) is dict and not kind.__module__.startswith(_MACHINERY):
+            found = [*found, *self._watch_by_name(value)]
         return found
 
     def assigned_tensors(self) -> list[tuple[dict[Any, Any], Any]]:
@@ -253,9 +297,9 @@ class Guards:
                 changed = f"a {type(owner).__name__}"
                 owner.clear()
                 (owner.update if isinstance(owner, set) else owner.extend)(saved)
-        for array, saved in self._arrays:
-            if array.tobytes() != saved.tobytes():
-                changed, array[...] = "an array", saved
+        for each, saved in self._arrays:
+            if each.tobytes() != saved.tobytes():
+                changed, each[...] = "an array", saved
         for bits, state in self._generators:
             if pickle.dumps(bits.state) != state:
                 changed, bits.state = "a generator of NumPy", pickle.loads(state)
@@ -296,6 +340,6 @@ class Check:
         is_current = (
             all(tensors[first] is tensors[second] for first, second in self._twins)
             and all(has_values(tensors[slot]) and tensors[slot].equal(values) for slot, values in self._pinned.items())
-            and all(array.tobytes() == saved.tobytes() for array, saved in self._arrays)
+            and all(each.tobytes() == saved.tobytes() for each, saved in self._arrays)
         )
         return tensors if is_current else None

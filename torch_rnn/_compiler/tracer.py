@@ -214,6 +214,8 @@ class Tracer(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in READS_VALUES:
             raise Refusal(f"{name.strip('_')} reads a tensor's values, and one trace holds one answer", users_line())
+        if name == "__get__" and function.__self__ is Tensor.grad:
+            raise Refusal("the cell reads a .grad, which changes unseen", users_line())
         if name in USES_AUTOGRAD:
             raise Refusal(f"{name} acts on autograd's graph of a single step", users_line())
         if name == "__set__":

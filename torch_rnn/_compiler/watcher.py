@@ -100,6 +100,9 @@ class Watcher:
                 self.tracer.guards.watch_environment()
         elif event == "call" and (wrapper := recording.wrapper_in(frame)):
             raise Refusal(f"the cell runs under {wrapper}; apply that to the whole Scan instead", users_line())
+        elif event == "call":
+            with self.tracer.paused():
+                self.tracer.guards.watch_method(frame)
         elif event == "c_call":
             name, owner = callee.__name__, getattr(callee, "__self__", None)
             is_random = isinstance(owner, random.Random) or (isinstance(owner, torch.Generator) and name in SEEDING)
