@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -17,6 +18,13 @@ _quiet = {"deadline": None, "database": None, "suppress_health_check": list(Heal
 settings.register_profile("quick", max_examples=40, derandomize=True, **_quiet)
 settings.register_profile("thorough", max_examples=600, derandomize=False, **_quiet)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Or every collection of garbage walks all that earlier files have imported and cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
