@@ -50,3 +50,11 @@ def instruction_set(request):
     torch_rnn._C._testing.activate_instruction_set(request.param)
     yield request.param
     torch_rnn._C._testing.activate_instruction_set(before)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list that grows with each compilation."""
+    found, compile_cell = [], torch_rnn.scan.compile_cell
+    monkeypatch.setattr(torch_rnn.scan, "compile_cell", lambda *each: found.append(1) or compile_cell(*each))
+    return found

@@ -1,28 +1,21 @@
-"""What a Scan promises besides its numbers: its interface, that it is never stale or wrong, and all derivatives."""
+"""What a Scan fuses and what it runs as the loop, with the cells that its other tests share."""
 
-import collections
-import contextvars
 import copy
 import ctypes
 import gc
-import os
 import pickle
 import random
 import sys
-import threading
 import types
 import warnings
-import weakref
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Recorder, assert_close, assert_identical, flat, values, with_gradients
+from support import Recorder, assert_close, assert_identical, values, with_gradients
 from torch import nn
 from torch.nn.utils import parametrize
-from torch.nn.utils.rnn import pack_padded_sequence
-from torch.utils.checkpoint import checkpoint
 
 import torch_rnn
 from torch_rnn import Scan
@@ -59,14 +52,6 @@ def assert_as_loop(layer, x=None, h=None, *context):
     )
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    """A list that grows with each compilation."""
-    found, compile_cell = [], torch_rnn.scan.compile_cell
-    monkeypatch.setattr(torch_rnn.scan, "compile_cell", lambda *each: found.append(1) or compile_cell(*each))
-    return found
-
-
 def test_the_number_of_operators_does_not_grow_with_the_steps():
     layer, counts = Scan(Leaky()), []
     for steps in (2, 300):
@@ -77,15 +62,6 @@ def test_the_number_of_operators_does_not_grow_with_the_steps():
         counts.append(recorder.names)
     assert counts[0] == counts[1]
     assert "torch_rnn::_scan_step_backward" in counts[0]
-
-
-def test_another_length_or_batch_or_other_weights_do_not_trace_again(traces):
-    layer = Scan(Leaky(), backend="cpu")
-    for steps, rows in [(5, 4), (1, 1), (3, 7), (2, 3)]:
-        assert_as_loop(layer, values(steps, rows, 3), values(rows, 4))
-        layer.cell.mix.weight = nn.Parameter(torch.randn_like(layer.cell.mix.weight))
-        layer.cell.mix.bias.data.add_(1)
-    assert len(traces) == 1
 
 
 class Halved(nn.Module):
@@ -108,131 +84,6 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_takes_effect_at_the_next_call(change, monkeypatch):
-    layer = Scan(Leaky(), backend="cpu")
-    assert_as_loop(layer)
-    CHANGES[change](layer.cell, monkeypatch)
-    assert_as_loop(layer)
-
-
-def test_a_weight_that_is_thawed_gets_its_gradient_and_a_closure_is_followed():
-    weight, rate = values(4, 4).requires_grad_(False), 0.5
-    layer, x, h = (
-        Scan(lambda x, h: (h @ weight * rate + x.sum(1, keepdim=True)).tanh(), backend="cpu"),
-        values(3, 2, 3),
-        values(2, 4),
-    )
-    layer(x, h)
-    weight.requires_grad_()
-    rate = 2.0
-    expected = loop(lambda x, h: (layer.cell(x, h),) * 2, x, h)
-    assert_close(with_gradients(layer(x, h), [weight]), with_gradients(expected, [weight]))
-
-
-def test_a_buffer_of_indices_is_checked_by_its_values():
-    order = torch.tensor([1, 2, 3, 0])
-    layer = Scan(lambda x, h: (h, h[:, order] * x[:, :1]), backend="cpu")
-    assert_as_loop(layer)
-    order.copy_(torch.tensor([0, 0, 2, 1]))
-    assert_as_loop(layer)
-
-
-def test_a_global_hook_takes_effect():
-    layer = Scan(Leaky(), backend="cpu")
-    assert_as_loop(layer)
-    with nn.modules.module.register_module_forward_hook(
-        lambda module, _, y: y * 3 if type(module) is nn.Linear else None
-    ):
-        assert_as_loop(layer)
-
-
-class Box:
-    gain = 1
-
-
-def doubling(name):
-    return lambda holder: setattr(holder, name, 2)
-
-
-def imported_gain(_):
-    from settings_of_a_cell import gain
-
-    return gain
-
-
-def at_zero(holder):
-    return holder[0]
-
-
-def double_at_zero(holder):
-    holder[0] = 2
-
-
-def scheduler():
-    return torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
-
-
-# What holds a number, given a box and a table that it may refer to; how the cell reads it; and how it is changed.
-HOLDERS = {
-    "UserDict": (lambda *_: collections.UserDict({0: 1}), at_zero, double_at_zero),
-    "ChainMap": (lambda *_: collections.ChainMap({0: 1}), at_zero, double_at_zero),
-    "bytearray": (lambda *_: bytearray([1]), at_zero, double_at_zero),
-    "masked array": (lambda *_: np.ma.array([1.0]), lambda each: float(each[0]), double_at_zero),
-    "ctypes": (lambda *_: ctypes.c_double(1), lambda each: each.value, doubling("value")),
-    "ContextVar": (
-        lambda *_: contextvars.ContextVar("gain", default=1),
-        lambda each: each.get(),
-        lambda each: each.set(2),
-    ),
-    "scheduler": (lambda *_: scheduler(), lambda each: each.last_epoch, doubling("last_epoch")),
-    "distribution": (
-        lambda *_: torch.distributions.Normal(1.0, 1.0),
-        lambda each: each.mean,
-        lambda each: setattr(each, "loc", torch.tensor(2.0)),
-    ),
-    "weak reference": (lambda box, _: weakref.ref(box), lambda each: each().gain, None),
-    "key": (lambda box, _: {box: None}, lambda each: sum(box.gain for box in each), None),
-    "view of a dict": (lambda _, table: table.values(), sum, None),
-    "method of a dict": (lambda _, table: table.get, lambda each: each(0), None),
-    "module": (lambda *_: sys.modules["settings_of_a_cell"], lambda each: each.gain, None),
-    "import": (lambda *_: None, imported_gain, None),
-}
-
-
-@pytest.mark.parametrize("name", HOLDERS)
-def test_a_change_takes_effect_whatever_holds_the_number(name, monkeypatch):
-    box, table, module = Box(), {0: 1}, types.ModuleType("settings_of_a_cell")
-    module.gain = 1
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    make, read, change = HOLDERS[name]
-    holder = make(box, table)
-    layer = Scan(Wrapping(lambda h: h * read(holder)), backend="cpu")
-    assert_as_loop(layer)
-    box.gain = table[0] = module.gain = 2
-    if change:
-        change(holder)
-    assert read(holder) == 2
-    assert_as_loop(layer)
-
-
-def test_what_the_cell_does_not_use_costs_no_trace(traces, monkeypatch):
-    layer = Scan(Wrapping(lambda h: h.t().t()), backend="cpu")
-    layer.cell.scheduler = scheduler()
-    for step in range(3):
-        layer.cell.scheduler.last_epoch = step
-        monkeypatch.setitem(globals(), "t", step)
-        assert_as_loop(layer)
-    assert len(traces) == 1
-
-
-def test_a_variable_of_the_environment_takes_effect(monkeypatch):
-    layer = Scan(Wrapping(lambda h: h * float(os.environ["GAIN"])), backend="cpu")
-    for gain in "12":
-        monkeypatch.setenv("GAIN", gain)
-        assert_as_loop(layer)
-
-
 def test_a_constant_may_take_a_gradient():
     cell = Wrapping(lambda h: h * torch.ones(4, requires_grad=True) + torch.ones_like(h, requires_grad=True))
     assert_as_loop(Scan(cell, backend="cpu"))
@@ -249,26 +100,6 @@ def test_a_cell_may_import_a_module_in_its_first_step(tmp_path, monkeypatch):
     assert torch_rnn.explain(layer, values(5, 2, 3), values(2, 4)).backend == "cpu"
     assert_as_loop(layer)
     del sys.modules["late_gain"]
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore:.*plain Python loop")
-def test_torchscript_keeps_its_gradients_once_it_has_optimised_and_its_changes_take_effect():
-    swish = torch.jit.CompilationUnit("def swish(a):\n  return a * torch.sigmoid(a) + a * a\n").swish
-    scripted = Scan(Wrapping(torch.jit._script.script(nn.Dropout(1.0))))
-    for layer in (Scan(Wrapping(lambda h: swish(h).view(-1, 4))), scripted):
-        loop(layer.cell, values(5, 2, 3), values(2, 4))
-        assert_as_loop(layer)
-    assert_as_loop(scripted.eval())
-
-
-def test_context_takes_gradients_and_its_python_values_are_followed():
-    def cell(x, h, goal, options):
-        h = (h * options["rate"] + goal.exp() * x[:, :1] + (goal @ goal.new_ones(4, 4))).tanh()
-        return h * goal, h
-
-    layer = Scan(cell, backend="cpu")
-    for rate in (0.5, 0.7):
-        assert_as_loop(layer, None, None, values(2, 4), {"rate": rate})
 
 
 class Counting(Leaky):
@@ -463,226 +294,3 @@ def test_a_custom_backward_may_sum_a_weights_gradient_over_the_batch(share, is_f
 def test_an_error_in_the_cell_is_the_loops_error():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         Scan(Leaky())(values(5, 2, 9), values(2, 4))
-
-
-def test_noise_is_fresh_for_each_step_follows_the_seed_and_is_the_same_in_backward():
-    layer, x = Scan(lambda x, h: (F.dropout(x + 0 * h, 0.25), h * 1), backend="cpu"), values(50, 8, 20)
-    runs = []
-    for seed in (1, 1, 2):
-        torch.manual_seed(seed)
-        runs.append(layer(x, values(8, 20))[0])
-    assert torch.equal(runs[0], runs[1])
-    assert not torch.equal(runs[0], runs[2])
-    kept = runs[0] != 0
-    assert kept.double().mean().item() == pytest.approx(0.75, abs=0.02)
-    assert not torch.equal(kept[0], kept[1])
-    for create_graph in (False, True):
-        assert_close(
-            torch.autograd.grad(runs[0].sum(), x, create_graph=create_graph, retain_graph=True), kept.double() / 0.75
-        )
-
-
-class Steep(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(y := x.tanh())
-        return y
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * (2 - ctx.saved_tensors[0] ** 2)
-
-
-class Sharp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.sign()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0].cos()
-
-
-@pytest.mark.parametrize(
-    "function",
-    [torch.sin, Sharp.apply, Steep.apply, nn.LayerNorm(4, dtype=torch.float64)],
-    ids=["sin", "saved input", "saved result", "norm"],
-)
-def test_second_derivatives_equal_the_loops(function):
-    layer, x, h = Scan(Wrapping(function), backend="cpu"), values(4, 2, 3), values(2, 4)
-    sources, found = [x, h, *layer.parameters()], []
-    for y, _ in (layer(x, h), loop(layer.cell, x, h)):
-        first = torch.autograd.grad(y.square().sum(), sources, create_graph=True)
-        found.append(with_gradients(first, sources))
-    assert_close(*found)
-
-
-def test_second_derivatives_hold_under_masks_and_resets():
-    layer, mask, reset = Scan(Leaky(), reverse=True, backend="cpu"), torch.rand(3, 2) < 0.7, torch.rand(3, 2) < 0.3
-    assert torch.autograd.gradgradcheck(
-        lambda x, h: layer(x, h, mask=mask, reset=reset), (values(3, 2, 3), values(2, 4))
-    )
-
-
-@pytest.mark.filterwarnings("error:Scan")
-def test_forward_mode_batched_gradients_and_torch_func_work():
-    layer, x, h = Scan(Leaky()), values(3, 2, 3), values(2, 4)
-    assert torch.autograd.gradcheck(layer, (x, h), check_forward_ad=True, check_batched_grad=True)
-    for transform in (torch.func.jacrev, torch.func.jacfwd):
-        assert_close(transform(lambda x: layer(x, h)[0])(x), transform(lambda x: loop(layer.cell, x, h)[0])(x))
-    many = values(4, 3, 2, 3)
-    assert_close(torch.func.vmap(lambda x: layer(x, h)[0])(many), torch.stack([layer(each, h)[0] for each in many]))
-
-
-def test_functional_call_uses_the_weights_that_it_is_given(traces):
-    layer, x, h = Scan(Leaky(), backend="cpu"), values(3, 2, 3), values(2, 4)
-    for scale in (2, 3):
-        weights = {name: each * scale for name, each in layer.named_parameters()}
-        twin = copy.deepcopy(layer)
-        twin.load_state_dict(weights)
-        assert_close(torch.func.functional_call(layer, weights, (x, h)), loop(twin.cell, x, h))
-    assert len(traces) == 1
-
-
-def test_autocast_gives_the_loops_dtypes_and_nearly_its_values():
-    class Plain(nn.Linear):
-        def forward(self, x, h):
-            h = super().forward(torch.cat([x, h], 1)).tanh()
-            return h, h
-
-    for cell in (Leaky().float(), Plain(7, 4)):
-        x, h = values(5, 2, 3, dtype=torch.float32), torch.zeros(2, 4)
-        with torch.autocast("cpu"):
-            actual, expected = Scan(cell, backend="cpu")(x, h), loop(cell, x, h)
-        assert [each.dtype for each in actual] == [each.dtype for each in expected]
-        sources = [x, *cell.parameters()]
-        assert_close(with_gradients(actual, sources), with_gradients(expected, sources), 0.03)
-
-
-def test_threads_may_share_a_layer():
-    layer, problems, found = (
-        Scan(Leaky(), backend="cpu"),
-        [(values(6, rows, 3), values(rows, 4)) for rows in range(1, 5)],
-        {},
-    )
-
-    def work(index):
-        for _ in range(5):
-            found[index] = with_gradients(layer(*problems[index]), [*problems[index], *layer.parameters()])
-
-    threads = [threading.Thread(target=work, args=[index]) for index in range(4)]
-    for action in (threading.Thread.start, threading.Thread.join):
-        list(map(action, threads))
-    for index, problem in enumerate(problems):
-        assert_close(found[index], with_gradients(loop(layer.cell, *problem), [*problem, *layer.parameters()]))
-
-
-def test_it_works_in_inference_mode_under_checkpoints_and_after_copies():
-    layer, x, h = Scan(Leaky(), backend="cpu"), values(5, 2, 3), values(2, 4)
-    expected = with_gradients(loop(layer.cell, x, h), [x, h])
-    with torch.inference_mode():
-        assert_close(layer(x.clone(), h.clone()), expected[:2])
-    assert_close(with_gradients(checkpoint(layer, x, h, use_reentrant=False), [x, h]), expected)
-    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        assert_close(with_gradients(twin(x, h), [x, h]), expected)
-    assert_close(layer.float()(x.float(), h.float()), expected[:2], 1e-5)
-
-
-def test_a_model_that_scans_its_own_method_is_freed():
-    model = Leaky()
-    model.scan = Scan(model.forward, backend="cpu")
-    model.scan(values(5, 2, 3), values(2, 4))
-    alive, model = weakref.ref(model), None
-    gc.collect()
-    assert alive() is None
-
-
-def test_a_compiled_model_may_hold_it():
-    layer, x, h = Scan(Leaky(), backend="cpu"), values(5, 2, 3), values(2, 4)
-    assert_close(torch.compile(lambda x, h: layer(x * 2, h), backend="eager")(x, h), loop(layer.cell, x * 2, h))
-
-
-def test_results_may_be_changed_in_place():
-    layer, x, h = Scan(lambda x, h: ((h := (h + x).tanh(), h), h), backend="cpu"), values(5, 2, 4), values(2, 4)
-    (first, second), last = layer(x, h)
-    expected = torch.autograd.grad((first * 2 + second).sum(), x, retain_graph=True)
-    assert_close(torch.autograd.grad((first.mul_(2) + second).sum(), x), expected)
-    last.detach_()
-
-
-@pytest.mark.parametrize("backend", ["cpu", "loop"])
-@pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("layout", ["lengths", "batch_first", "packed"])
-def test_lengths_masks_and_resets_mean_what_they_mean_for_the_layers(backend, reverse, layout):
-    batch_first = layout == "batch_first"
-    built_in = torch_rnn.LSTM(3, 4, reverse=reverse, batch_first=batch_first, dtype=torch.float64)
-    cell = nn.LSTMCell(3, 4, dtype=torch.float64)
-    cell.load_state_dict({name.removesuffix("_l0"): each for name, each in built_in.state_dict().items()})
-    shape, lengths, state = (5, 7) if batch_first else (7, 5), [3, 7, 1, 6, 4], (values(5, 4), values(5, 4))
-    source, flags, found = values(*shape, 3), {"mask": torch.rand(shape) < 0.8, "reset": torch.rand(shape) < 0.3}, []
-    for layer, hx in ((Scan(cell, batch_first, reverse, backend), state), (built_in, [each[None] for each in state])):
-        x = source.masked_fill(~flags["mask"][..., None], torch.nan)
-        if layout == "packed":
-            y, final = layer(pack_padded_sequence(x, lengths, enforce_sorted=False), hx, **flags)
-        else:
-            y, final = layer(x, hx, lengths=lengths, **flags)
-        found.append(with_gradients([y, [each.squeeze(0) for each in final]], [source, *state, *layer.parameters()]))
-    assert_close(*found)
-
-
-@pytest.mark.parametrize("backend", ["cpu", "loop"])
-@pytest.mark.parametrize(("steps", "rows"), [(0, 2), (3, 0)])
-def test_no_steps_or_no_rows_give_empty_outputs(backend, steps, rows):
-    h = values(rows, 4)
-    y, last = Scan(Leaky(), backend=backend)(values(steps, rows, 3), h)
-    assert y.shape == (steps, rows, 4)
-    assert_identical(last, h)
-
-
-def test_a_missing_state_comes_from_the_cell():
-    layer, x = Scan(Leaky(), backend="cpu"), values(5, 2, 3)
-    with pytest.raises(ValueError, match="initial_state"):
-        layer(x)
-    layer.cell.initial_state = lambda x: x[:, :1].repeat(1, 4)
-    assert_close(with_gradients(layer(x), [x]), with_gradients(loop(layer.cell, x, x[0, :, :1].repeat(1, 4)), [x]))
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda layer, x, h: layer(x[0, 0], h), "x must hold"),
-        (lambda layer, x, h: layer((x, x[1:]), h), "x must hold"),
-        (lambda layer, x, h: layer(x, h[:1]), "state must hold"),
-        (lambda layer, x, h: layer(x, h, torch.ones(3)), "context must begin"),
-        (lambda layer, x, h: layer(x, h, lengths=[1]), "lengths must be integers"),
-        (lambda layer, x, h: layer(x, h, lengths=[1, 6]), "lengths must lie in"),
-        (lambda layer, x, h: layer(x, h, mask=torch.ones(2, 5)), "mask must be"),
-        (lambda layer, x, h: Scan(layer.cell, backend="cudnn"), "backend must be"),
-        (lambda layer, x, h: Scan(3), "cell must be"),
-        (lambda layer, x, h: Scan(lambda x, h: (h, h, h), backend="loop")(x, h), "must return"),
-    ],
-)
-def test_a_wrong_argument_is_named(call, message):
-    with pytest.raises((ValueError, TypeError, RuntimeError), match=f"Scan: .*{message}"):
-        call(Scan(Leaky()), values(5, 2, 3), values(2, 4))
-
-
-def test_explain_says_what_runs_where_and_what_is_saved():
-    table, weight, decay = nn.Embedding(9, 3), torch.randn(3, 4, requires_grad=True), torch.randn(4, requires_grad=True)
-
-    def cell(token, h):
-        h = (h * decay.sigmoid() + table(token) @ weight).tanh()
-        return h.softmax(1).sort(1).values, h
-
-    x, h = torch.randint(9, (5, 2)), torch.zeros(2, 4)
-    assert str(torch_rnn.explain(Scan(cell), x, h)).splitlines()[1:] == [
-        "  Once a call, in torch: sigmoid, t",
-        "  Before the steps, in torch: embedding",
-        "  Before the steps, in the engine: product 3 → 4",
-        "  In each step: 3 pointwise operations on 4",
-        "  After the steps, in the engine: softmax of 4",
-        "  After the steps, in torch: sort",
-        "  Saved for each token: 12 numbers",
-    ]
-    assert_close(flat(Scan(cell, backend="cpu")(x, h)), loop(cell, x, h), 1e-5)

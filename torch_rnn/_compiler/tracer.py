@@ -88,8 +88,7 @@ class Tracer(TorchFunctionMode):
 
     def source(self, like: Tensor, level: Level, index: int) -> Tensor:
         """A stand-in for an argument, of which `like` is one row."""
-        tensor = torch.zeros(self.shadows.batch, *like.shape, dtype=like.dtype)
-        tensor.fill_(ARGUMENT if like.is_floating_point() else 0)
+        tensor = like.new_full((self.shadows.batch, *like.shape), ARGUMENT if like.is_floating_point() else 0)
         has_gradient = like.requires_grad and self.has_gradients
         node = Source(
             name=level.name.lower(),
@@ -151,8 +150,12 @@ class Tracer(TorchFunctionMode):
         self.give_weight(tensor, self.graph.add(node))
         return node
 
-    def _is_differentiable(self, rows: Tensor) -> bool:
-        held = self.shadows.nodes_in(Shadow(self._ids(rows).clamp_min(0), rows.dtype))
+    def _holds_differentiable(self, tensor: Tensor) -> bool:
+        """Whether its storage stands for something that takes a gradient. A weight that has its own node does not."""
+        if not self.has_rows(tensor):
+            twin = self._weights.get(_key(tensor))
+            return id(tensor) not in self._weights and twin is not None and twin.differentiable
+        held = self.shadows.nodes_in(Shadow(self._ids(tensor).clamp_min(0), tensor.dtype))
         return any(node.differentiable for node in held)
 
     def _check_derivative(self, tensor: Tensor) -> None:
@@ -160,16 +163,9 @@ class Tracer(TorchFunctionMode):
         node = tensor.grad_fn
         if node in self.finished_functions or self.guards.slot_of(self.stand_ins.original(tensor)) is not None:
             return
-        if node is None:
-            if self.has_rows(tensor):
-                is_linked = self._is_differentiable(tensor)
-            else:
-                is_linked = id(tensor) not in self._weights and getattr(
-                    self._weights.get(_key(tensor)), "differentiable", False
-                )
-            if is_linked:
-                raise Refusal("a tensor is made a new leaf of autograd's graph, as by requires_grad_()")
-        elif recording.is_custom(node):
+        if node is None and self._holds_differentiable(tensor):
+            raise Refusal("a tensor is made a new leaf of autograd's graph, as by requires_grad_()")
+        if node is not None and recording.is_custom(node):
             raise Refusal(f"the derivative {node.name()} cannot be followed")
 
     def meaning(self, tensor: Tensor, tracks: bool | None = None) -> Shadow | Weight:
@@ -339,7 +335,7 @@ class Tracer(TorchFunctionMode):
             raise Refusal(f"{name} writes a row's values to a tensor that has no rows, or is not fused")
         if self._arguments.get(storage_of(target), Level.STATE) != Level.STATE:
             raise Refusal(f"{name} changes the caller's {self._arguments[storage_of(target)].name.lower()} in place")
-        if self._is_differentiable(target) and not (target.requires_grad and torch.is_grad_enabled()):
+        if self._holds_differentiable(target) and not (target.requires_grad and torch.is_grad_enabled()):
             raise Refusal(f"{name} changes a tensor behind autograd's back")
         self._run_rule(twin, {key: value for key, value in arguments.items() if key != "out"}, [target])
         return target

@@ -92,22 +92,25 @@ class Watcher:
             self._finish_function(arguments, self.tracer.made[first:])
         elif self._function is None and event == "call" and recording.is_in_custom_forward():
             self._function = _arguments_of(frame), len(self.tracer.made)
-        if event == "call" and is_users(frame.f_globals):
+        if event == "call":
             with self.tracer.paused():
-                self.tracer.guards.watch_names(frame.f_code, frame.f_globals)
-        elif event == "call" and frame.f_code is _READ_ENVIRONMENT:
-            with self.tracer.paused():
-                self.tracer.guards.watch_environment()
-        elif event == "call" and (wrapper := recording.wrapper_in(frame)):
-            raise Refusal(f"the cell runs under {wrapper}; apply that to the whole Scan instead", users_line())
-        elif event == "call":
-            with self.tracer.paused():
-                self.tracer.guards.watch_method(frame)
+                self._enter(frame)
         elif event == "c_call":
             name, owner = callee.__name__, getattr(callee, "__self__", None)
             is_random = isinstance(owner, random.Random) or (isinstance(owner, torch.Generator) and name in SEEDING)
             if name in EFFECTS or getattr(callee, "__module__", "") == "time" or is_random:
                 raise Refusal(f"the cell calls {name}, which must happen in every step", users_line())
+
+    def _enter(self, frame: FrameType) -> None:
+        guards = self.tracer.guards
+        if is_users(frame.f_globals):
+            guards.watch_names(frame.f_code, frame.f_globals)
+        elif frame.f_code is _READ_ENVIRONMENT:
+            guards.watch_environment()
+        elif wrapper := recording.wrapper_in(frame):
+            raise Refusal(f"the cell runs under {wrapper}; apply that to the whole Scan instead", users_line())
+        else:
+            guards.watch_method(frame)
 
     def _finish_function(self, arguments: list[Any], made: list[Tensor]) -> None:
         tracer = self.tracer
