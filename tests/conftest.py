@@ -27,6 +27,10 @@ def _frozen_heap():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extensions report at exit that their objects have leaked
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
