@@ -24,7 +24,8 @@ from torch_rnn.onnx._scan.cells import run_exported, unrolling_error
 
 __all__ = ["Scan"]
 
-_BACKENDS = ("auto", "cpu", "stepwise", "loop")
+_GPU_BACKENDS = ("stepwise", "persistent")
+_BACKENDS = ("auto", "cpu", *_GPU_BACKENDS, "loop")
 _MOST_TRACES = 8
 _TRANSFORMED = "torch.func and forward-mode AD need torch's own operators"
 
@@ -72,7 +73,9 @@ class Scan(nn.Module):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"Scan: {name} must be a bool, got {getattr(self, name)!r}")
         if self.backend not in _BACKENDS:
-            raise ValueError(f"Scan: backend must be 'auto', 'cpu', 'stepwise' or 'loop', got {self.backend!r}")
+            raise ValueError(
+                f"Scan: backend must be 'auto', 'cpu', 'stepwise', 'persistent' or 'loop', got {self.backend!r}"
+            )
 
     def extra_repr(self) -> str:
         defaults = {"batch_first": False, "reverse": False, "backend": "auto", "recompute": False}
@@ -100,6 +103,8 @@ class Scan(nn.Module):
     def _keywords(self) -> dict[str, Any]:
         """For the operator, those that differ from their defaults."""
         keywords: dict[str, Any] = {"recompute": True} if self.recompute else {}
+        if self.backend in _GPU_BACKENDS:
+            keywords["backend"] = self.backend
         add_build(keywords)
         return keywords
 
@@ -139,7 +144,7 @@ class Scan(nn.Module):
             opened = self._look_up(arguments.signature().opened())
             found, slots = opened if isinstance(opened[0], Compiled) else (found, slots)
         if isinstance(found, Compiled):
-            if self.backend not in ("auto", found.backend):
+            if self.backend != "auto" and (self.backend in _GPU_BACKENDS) != (found.backend in _GPU_BACKENDS):
                 found = Refusal(f"x is on {arguments.inputs[0].device}")
             elif found.notes and recording.is_fake(arguments.inputs[0]):
                 found = Refusal(f"the cell assigns {found.notes[0][1]!r}, which a traced graph cannot")

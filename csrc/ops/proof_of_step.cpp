@@ -82,7 +82,7 @@ struct Problem {
   // The results of inference and of training, and all gradients, in float64 on the CPU.
   Tensors outcome(cuda::LayerRunner runner) const {
     const c10::IValue none;
-    const StepJob job({inputs, states, weights, text, none, mask, reset, none, none, false, "", false}, runner);
+    const StepJob job({inputs, states, weights, text, none, mask, reset, none, none, false, "", false, "auto"}, runner);
     Tensors saved, values = job.forward(nullptr);
     std::ranges::copy(job.forward(&saved), std::back_inserter(values));
     const std::vector<c10::IValue> given(result_grads.begin(), result_grads.end());

@@ -126,7 +126,7 @@ std::tuple<std::string, std::string> explain_step(const Tensor& like, std::strin
 constexpr const char* kArguments =
     "Tensor[] inputs, Tensor[] states, Tensor[] weights, str step, Tensor? lengths=None, Tensor? mask=None, "
     "Tensor? reset=None, Tensor? batch_sizes=None, Tensor? sorted_indices=None, *, bool reverse=False, "
-    "str _build='', bool recompute=False)";
+    "str _build='', bool recompute=False, str backend='auto')";
 
 TORCH_LIBRARY_FRAGMENT(torch_rnn, library) {
   const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};

@@ -21,6 +21,7 @@ struct StepArguments {
     kReverse,
     kBuild,  // not read: it puts the library's version into a traced graph, and so into the compile cache's key
     kRecompute,
+    kBackend,
     kCount
   };
 };

@@ -11,7 +11,7 @@ from torch_rnn.onnx._scan.text import Part, Step, parse
 
 PACKED = "Scan: cannot export to ONNX with packed input; pass padded input and lengths"
 _LEAST_OPSET = 13
-_WITHOUT_EFFECT = ("_build", "recompute")
+_WITHOUT_EFFECT = ("_build", "recompute", "backend")
 
 
 class Call(NamedTuple):
