@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from build_support import architectures, libraries, ninja
@@ -14,7 +14,7 @@ from build_support.ninja import Binary, Object
 from build_support.torch_location import Torch
 
 LIBRARY_NAME = "libtorch_rnn_cuda.so"
-KERNELS = [Path(f"csrc/cuda/kernels/{name}.cu") for name in ("persistent", "launchers", "interpreter")]
+KERNELS = [Path(f"csrc/cuda/kernels/{name}.cu") for name in ("launchers", "interpreter")]
 EMULATOR = Path("tests/emulator")
 EMULATOR_FLAGS = [*libraries.FLAGS, "-O1", f"-I{EMULATOR}", "-x", "c++"]
 CUTLASS = "nvidia-cutlass==4.2.0.0"
@@ -49,7 +49,7 @@ def _obstacle(nvcc: Path | None, torch: Torch) -> str | None:
         return "this torch was built without CUDA"
     if nvcc is None:
         return "nvcc was not found; set CUDA_HOME"
-    # torch's cuBLAS handle can only go to torch's cuBLAS.
+    # The library links the CUDA runtime that torch has loaded.
     release = re.search(r"release (\d+)", subprocess.check_output([nvcc, "--version"], text=True))
     if release is None or release[1] != torch.cuda_major:
         return f"torch uses CUDA {torch.cuda}, and {nvcc} is of another major version"
@@ -91,8 +91,8 @@ def plan_gpu_build(directory: Path, torch: Torch) -> GpuBuild:
 def gpu_library(library: Path, objects: list[Object], torch: Torch) -> Binary:
     toolkit = Path(objects[0].tool or "").parents[1]
     folders = [f"-L{folder}" for folder in (torch.root / "lib", toolkit / "lib64", toolkit / "lib")]
-    of_cuda = [f"-l:lib{name}.so.{torch.cuda_major}" for name in ("cublas", "cudart")]  # PyPI's have no shorter names
-    return Binary(library, objects, [*folders, "-ltorch_cuda", "-lc10_cuda", "-lc10", *of_cuda])
+    cudart = f"-l:libcudart.so.{torch.cuda_major}"  # PyPI's has no shorter name
+    return Binary(library, objects, [*folders, "-lc10_cuda", "-lc10", cudart])
 
 
 def install_nvcc_if_missing(torch: Torch) -> None:
@@ -112,17 +112,44 @@ def cute_program(directory: Path, nvcc: Path) -> Object:
     return Object(EMULATOR / "cute_layouts.cpp", directory / "cute_layouts.o", [*EMULATOR_FLAGS, *headers])
 
 
-def emulator_objects(directory: Path, *flags: str) -> list[Object]:
-    """The kernels, gemm, the two parts of the emulated hardware, and last the emulator's own test program."""
-    sources = [*KERNELS, *(EMULATOR / f"{name}.cpp" for name in ("gemm", "fibers", "tensor_cores", "faulty_kernels"))]
-    return [Object(source, directory / f"{source.stem}.o", [*EMULATOR_FLAGS, *flags]) for source in sources]
+def emulated_kernel_objects(directory: Path, *flags: str) -> list[Object]:
+    return [Object(source, directory / f"{source.stem}.o", [*EMULATOR_FLAGS, *flags]) for source in KERNELS]
 
 
-def build_emulator(directory: Path) -> None:
-    plain, checked = emulator_objects(directory / "plain")[:-1], emulator_objects(directory / "sanitized", *SANITIZERS)
-    ninja.build(
-        directory / "build.ninja",
-        Binary(directory / "sanitized" / LIBRARY_NAME, checked[:-1], SANITIZERS),
-        Binary(directory / "plain" / LIBRARY_NAME, plain),
-        Binary(directory / "faulty_kernels", checked[-3:], SANITIZERS, is_shared=False),
-    )
+def emulator_objects(directory: Path, torch: Torch, *flags: str) -> list[Object]:
+    """The hardware, and the stand-ins for NVIDIA's libraries. These have the headers that come with PyPI's torch."""
+    folders = sorted(torch.root.parent.glob("nvidia/*/include"))
+    if not any((folder / "cuda.h").exists() for folder in folders):
+        sys.exit("The emulator needs a torch with CUDA, as PyPI has it, for the headers that come with that.")
+    flags = ("-O2", *(f"-isystem{folder}" for folder in folders), *flags)
+    names = ("fibers", "memory", "arithmetic", "driver", "cublas")
+    return [Object(EMULATOR / f"{name}.cpp", directory / f"{name}.o", [*EMULATOR_FLAGS, *flags]) for name in names]
+
+
+def faulty_program(directory: Path, *flags: str) -> Object:
+    """The emulator's own test program."""
+    return Object(EMULATOR / "faulty_kernels.cpp", directory / "faulty_kernels.o", [*EMULATOR_FLAGS, *flags])
+
+
+def sample_kernel(directory: Path) -> Object:
+    """For clang-tidy, which can read the library of the generated kernels only in one of them."""
+    flags = [*EMULATOR_FLAGS, f"-I{libraries.DEVICE_HEADERS}", "-include", str(EMULATOR / "device/hardware.h")]
+    return Object(EMULATOR / "device/sample.cpp", directory / "sample.o", flags)
+
+
+def on_emulator(path: Path, objects: list[Object], emulator: Path, *flags: str, is_shared: bool = True) -> Binary:
+    """A binary that needs the emulator in this folder."""
+    linked = [f"-L{emulator}", "-lemulator", f"-Wl,-rpath,$ORIGIN/{os.path.relpath(emulator, path.parent)}", *flags]
+    return Binary(path, objects, linked, is_shared)
+
+
+def build_emulator(directory: Path, torch: Torch) -> None:
+    binaries = []
+    for folder, flags in ((directory / "sanitized", SANITIZERS), (directory / "plain", [])):
+        emulator = Binary(folder / "libemulator.so", emulator_objects(folder, torch, *flags), ["-Wl,-soname,libemulator.so", *flags])
+        users = [on_emulator(folder / LIBRARY_NAME, emulated_kernel_objects(folder, *flags), folder, *flags)]
+        if flags:
+            program = [faulty_program(folder, *flags)]
+            users.append(on_emulator(directory / "faulty_kernels", program, folder, *flags, is_shared=False))
+        binaries += [emulator, *(replace(each, needs=[emulator.path]) for each in users)]
+    ninja.build(directory / "build.ninja", *binaries)

@@ -18,6 +18,8 @@ CPU_KERNELS = SOURCES / "cpu/kernels"
 INT8_KERNELS = CPU_KERNELS / "int8"
 PAIR_KERNELS = CPU_KERNELS / "pairs"
 CUDA_PLATFORM = SOURCES / "cuda/platform"
+DEVICE_HEADERS = SOURCES / "cuda/device"
+EMBEDDER = SOURCES / "cuda/runtime/device_headers.cpp"
 BINDINGS = SOURCES / "python"
 FOLDERS_WITH_OPERATORS = ("ops", "plan", "python")
 
@@ -123,6 +125,8 @@ def _host_object(source: Path, directory: Path, torch: Torch, *flags: str) -> Ob
     name = Path("precompiled", "operators.h" if has_operators else "tensors.h")
     header = PrecompiledHeader(name, SOURCES, directory, tuple(_torch_flags(torch, "-fopenmp")))
     plain = torch_object(source, directory, torch, "-fopenmp", *flags)
+    if source == EMBEDDER:
+        return replace(plain, embeds=sorted(DEVICE_HEADERS.iterdir()))
     return replace(plain, header=header if is_gcc() else None, cost=int(has_operators))
 
 

@@ -63,11 +63,14 @@ class Object:
     keeps_log: bool = False  # its messages go to a .log file beside the object
     header: PrecompiledHeader | None = None
     siblings: Sequence[Path] = ()  # further sources, compiled as if this one included them
+    embeds: Sequence[Path] = ()  # files that the assembler reads, of which neither the compiler nor ccache knows
     cost: int = 0  # the costliest objects start first, so that no core idles at the end
 
     def statement(self) -> str:
         command = [*([str(self.tool)] if self.tool else cached_compiler()), *self.flags]
-        inputs = [self.source]
+        if self.embeds:
+            command = ["env", "CCACHE_DISABLE=1", *command]
+        inputs = [self.source, *self.embeds]
         if self.header:
             command += self.header.flags_of_users()
             inputs.append(self.header.path)
@@ -112,7 +115,7 @@ def build(file: Path, *binaries: Binary) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("".join([_PREAMBLE, *statements]))
 
-    command = [_program(), "-f", str(file), "-j", str(job_count())]
+    command = [_program(), *os.environ.get("KEEP", "").split(), "-f", str(file), "-j", str(job_count())]
     environment = {**os.environ, "NINJA_STATUS": "[%f/%t] "}
     messages = ""
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, errors="replace") as ninja:

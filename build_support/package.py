@@ -119,7 +119,7 @@ def build(package: Path, directory: Path = OBJECTS) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["emulator"]:
-        cuda.build_emulator(Path("build/emulator"))
+        cuda.build_emulator(Path("build/emulator"), require_torch())
     elif sys.argv[1:] == ["sanitized"]:
         build_sanitized()
     elif sys.argv[1:] == ["nvcc"]:

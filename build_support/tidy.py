@@ -36,7 +36,9 @@ def main() -> None:
         for source in Path("tests/slow").glob("*.cpp")
     ]
     units += [libraries.torch_object(source, directory, torch) for source in Path("examples/cpp").glob("*.cpp")]
-    units += cuda.emulator_objects(directory)  # the CUDA kernels too, as the emulator compiles them
+    units += [*cuda.emulator_objects(directory, torch), cuda.faulty_program(directory)]
+    # The CUDA kernels too, as the emulator compiles them.
+    units += [*cuda.emulated_kernel_objects(directory), cuda.sample_kernel(directory)]
     if (nvcc := cuda.find_nvcc(torch)) and torch.cuda:
         units += [cuda.runtime_object(directory, torch, nvcc), cuda.cute_program(directory, nvcc)]
     wanted = [unit for unit in units if not sys.argv[1:] or str(unit.source) in sys.argv[1:]]

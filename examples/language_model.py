@@ -71,13 +71,15 @@ class Trainee:
         return value
 
 
-def make_trainees(model: LanguageModel) -> list[Trainee]:
+def make_trainees(model: LanguageModel, backend: str) -> list[Trainee]:
     """Ours and its rival, with equal weights."""
     twin = copy.deepcopy(model)
     if isinstance(model.recurrent, nn.RNNBase):
-        return [Trainee("torch_rnn", torch_rnn.convert(twin)), Trainee("torch.nn", model)]
-    twin.recurrent.backend = "loop"
-    return [Trainee("torch_rnn", model), Trainee("loop", twin)]
+        rival, twin = Trainee("torch.nn", model), torch_rnn.convert(twin)
+    else:
+        rival, model.recurrent.backend = Trainee("loop", model), "loop"
+    twin.recurrent.backend = backend
+    return [Trainee("torch_rnn", twin), rival]
 
 
 def split(characters: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,6 +120,13 @@ def positive(text: str) -> float:
     return float(text)
 
 
+def usable_device(text: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=text).device
+    except (RuntimeError, AssertionError) as error:  # a torch without CUDA asserts
+        raise argparse.ArgumentTypeError(f"cannot use {text}: {str(error).splitlines()[0]}") from error
+
+
 def read_text(path: Path, encoding: str | None) -> str:
     """One letter or line ending is one character, however it was saved."""
     named: dict[str, Any] = {"cp_isolation": [encoding], "threshold": math.inf} if encoding else {}
@@ -135,6 +144,9 @@ def read_arguments() -> tuple[argparse.Namespace, str]:
     parser.add_argument("--cell", type=str.lower, choices=CELLS, default="lstm")
     parser.add_argument("--seconds", type=positive, default=60, help="for both models together")
     parser.add_argument("--steps", type=positive, help="train for so many steps instead")
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=usable_device, default=default, help="by default, a GPU if there is one")
+    parser.add_argument("--backend", default="auto", help="torch_rnn's backend; by default it chooses")
     arguments = parser.parse_args()
     try:
         # Several topics share one text.
@@ -156,21 +168,23 @@ def main() -> None:
     arguments, text = read_arguments()
     alphabet = sorted(set(text))
     indices = {character: index for index, character in enumerate(alphabet)}
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = arguments.device
     training_text, held_out = (
         each.to(device) for each in split(torch.tensor([indices[character] for character in text]))
     )
 
     torch.manual_seed(0)
-    trainees = make_trainees(LanguageModel(arguments.cell, len(alphabet)).to(device))
+    trainees = make_trainees(LanguageModel(arguments.cell, len(alphabet)).to(device), arguments.backend)
     ours = trainees[0].model
     source = arguments.text or "Python's language reference"
     print(f"Text: {source}, {len(text):,} characters, {len(alphabet)} distinct.")
-    place = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} threads"
-    print(f"Model: {ours.recurrent}, on {place}.")
-    print(torch_rnn.explain(ours.recurrent, ours.embedding(held_out)), flush=True)
+    place = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    print(f"Model: {ours.recurrent}, on {place}.", flush=True)
 
     train(trainees, training_text, arguments.seconds, arguments.steps)
+    # Afterwards, since on a GPU the first step times the backends.
+    explanation = torch_rnn.explain(ours.recurrent, ours.embedding(held_out[:-1, :1].expand(-1, BATCH)))
+    print(f"torch_rnn trained on its '{explanation.backend}' backend, because {explanation.reason}.")
 
     with torch.no_grad():
         print(f"\n{'':10} {'held-out loss':>14} {'ms per step':>12} {'characters/s':>13}")

@@ -17,7 +17,7 @@ TEXT = "Où est la bibliothèque ? Elle est à côté de l’école, près du ca
 
 def test_the_demo_learns_on_the_fused_engine_and_follows_torch():
     result = run_python("examples/language_model.py", "--steps", 40)
-    assert "The 'cpu' backend would run" in result.stdout
+    assert "trained on its 'cpu' backend" in result.stdout
     assert "100%" in result.stderr
     ours, theirs = map(float, re.findall(r"^torch\S+ +(\d\.\d+)", result.stdout, re.MULTILINE))
     assert ours == pytest.approx(theirs, abs=0.002)
@@ -32,7 +32,7 @@ def test_the_demo_trains_a_modern_cell_beside_its_loop(cell, monkeypatch, capsys
     monkeypatch.setattr(sys, "argv", ["demo", "--cell", cell, "--steps", "20"])
     language_model.main()
     printed = capsys.readouterr().out
-    assert "The 'cpu' backend would run" in printed
+    assert "trained on its 'cpu' backend" in printed
     ours, loop = map(float, re.findall(r"^(?:torch_rnn|loop) +(\d\.\d+)", printed, re.MULTILINE))
     assert ours == pytest.approx(loop, abs=0.002)
     assert ours < math.log(int(re.search(r"(\d+) distinct", printed)[1])) - 0.2

@@ -21,7 +21,7 @@ ACTIVATIONS += [("ScaledTanh", 0.9, 1.3), ("HardSigmoid", 0.7, 0.4), ("Elu", 0.5
 rarely = st.sampled_from([False, False, True])
 
 
-def draw_layer(draw, kind, one_product):
+def draw_layer(draw, kind):
     hidden = draw(widths)
     options = {"num_layers": draw(st.integers(1, 2)), "bias": not draw(rarely), "batch_first": draw(st.booleans())}
     options |= draw(st.sampled_from([{}, {"reverse": True}, {"bidirectional": True}]))
@@ -34,9 +34,9 @@ def draw_layer(draw, kind, one_product):
         options["clip"] = 0.8
     if kind == "LSTM":
         options |= {"peephole": draw(rarely), "input_forget": draw(rarely)}
-        options["proj_size"] = 0 if one_product else draw(st.just(0) | st.integers(0, hidden - 1))
+        options["proj_size"] = draw(st.just(0) | st.integers(0, hidden - 1))
     if kind == "GRU":
-        options["reset_after"] = one_product or draw(st.booleans())
+        options["reset_after"] = draw(st.booleans())
     for name in ["zoneout", "recurrent_dropout", "weight_dropout"] + ["dropout"] * (options["num_layers"] > 1):
         options[name] = 0.3 * draw(rarely)
     return make(kind, draw(widths), hidden, **options).train(not draw(rarely))
@@ -45,10 +45,10 @@ def draw_layer(draw, kind, one_product):
 class Case(ReferenceCall):
     """A small random call of a random layer."""
 
-    def __init__(self, draw, kind, dtype=torch.float64, one_product=False):
+    def __init__(self, draw, kind, dtype=torch.float64):
         torch.manual_seed(draw(st.integers(0, 2**16)))
         super().__init__(
-            draw_layer(draw, kind, one_product),
+            draw_layer(draw, kind),
             (draw(st.integers(1, 6)), draw(st.integers(1, 7))),
             has_state=draw(st.booleans()),
             rates={name: rate for name, rate in [("mask", 0.7), ("reset", 0.3)] if draw(rarely)},

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from torch_rnn import _C
@@ -51,12 +53,25 @@ def _outline(program: Program) -> str:
 def _explain_scan(
     layer: Scan, x: Any, state: Any, context: tuple[Any, ...], lengths: Any = None, mask: Any = None, reset: Any = None
 ) -> Explanation:
-    compiled, _ = layer._compiled_for(layer._prepare(x, state, context, lengths, mask, reset)[0])
+    arguments, positions = layer._prepare(x, state, context, lengths, mask, reset)
+    compiled, slots = layer._compiled_for(arguments)
     if isinstance(compiled, Refusal):
         return Explanation("loop", str(compiled))
     assert compiled.program is not None
-    kernels = f"; it uses the {_C.instruction_set()} kernels" if compiled.backend == "cpu" else ""
-    return Explanation(compiled.backend, f"the cell is fused{kernels}", _outline(compiled.program))
+    program = compiled.program
+    if compiled.backend == "cpu":
+        return Explanation("cpu", f"the cell is fused; it uses the {_C.instruction_set()} kernels", _outline(program))
+    like = torch.empty(positions.steps, positions.rows, 0, dtype=program.dtype, device=positions.device)
+    tensors = *arguments.inputs, *arguments.states, *arguments.contexts, *(slots[each] for each in program.slots)
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    ask = partial(operators._explain_step, like, program.step.text, trains=trains, recompute=layer.recompute)
+    backend, obstacle = ask(backend=layer.backend)
+    if obstacle and layer.backend != "auto":
+        raise RuntimeError(f"Scan: backend={layer.backend!r} cannot run: {obstacle}")
+    if obstacle:
+        return Explanation("cpu", f"the cell is fused, but {obstacle}", _outline(program))
+    not_persistent = ask(backend="persistent")[1] if (layer.backend, backend) == ("auto", "stepwise") else ""
+    return Explanation(backend, "; ".join(filter(None, ["the cell is fused", not_persistent])), _outline(program))
 
 
 def explain(layer: nn.Module, input: Any, hx: Any = None, *context: Any, **arguments: Any) -> Explanation:

@@ -1,15 +1,19 @@
 #include "cuda/library.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <list>
+
 namespace torch_rnn::cuda {
 namespace {
 
 std::atomic<const Launchers*> emulated = nullptr;
+std::atomic<Gpu*> emulated_gpu = nullptr;
 
 const Launchers* load(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -29,7 +33,16 @@ const Launchers* gpu_launchers() {
   return table;
 }
 
-// torch 2.11 cannot tell without its CUDA headers.
+// Never destroyed: the driver may be gone when the process ends.
+Gpu* real_gpu(at::DeviceIndex index) {
+  static std::mutex mutex;
+  static std::array<Gpu*, std::numeric_limits<at::DeviceIndex>::max() + 1> gpus{};
+  const std::scoped_lock lock(mutex);
+  Gpu*& gpu = gpus.at(index);
+  return gpu != nullptr ? gpu : gpu = new Gpu(index, "");
+}
+
+// Without the runtime. torch 2.11 cannot tell.
 template <class Stream>
 bool may_be_capturing(const Stream& stream) {
   if constexpr (requires { stream.is_capturing(); }) return stream.is_capturing();
@@ -53,24 +66,34 @@ bool is_traced(const at::Tensor& tensor) {
                              [](Key key) { return c10::impl::TorchDispatchModeTLS::get_mode(key).has_value(); });
 }
 
-std::optional<Device> gpu_of(const at::Tensor& tensor) {
-  if (launchers() == nullptr || is_traced(tensor)) return {};
-  const c10::DeviceGuard on_device(tensor.device());
-  return launchers()->device();
+bool has_runtime() {
+  const auto& hooks = at::detail::getCUDAHooks();
+  return cpu_stands_in() ? emulated_gpu != nullptr : hooks.hasCUDART() && !hooks.hasROCM();
+}
+
+Gpu* gpu_of(const at::Tensor& tensor) {
+  if (!has_runtime() || is_traced(tensor)) return nullptr;
+  return cpu_stands_in() ? emulated_gpu.load() : real_gpu(tensor.device().index());
 }
 
 bool has_kernels_for(const at::Tensor& tensor) {
-  const std::optional<Device> device = gpu_of(tensor);
-  return device ? device->has_kernels : launchers() != nullptr;
+  if (launchers() == nullptr || is_traced(tensor)) return launchers() != nullptr;
+  const c10::DeviceGuard on_device(tensor.device());
+  return launchers()->covers_device();
 }
 
 bool may_be_captured(const at::Tensor& tensor) {
   const c10::DeviceGuard on_device(tensor.device());
-  if (launchers() != nullptr) return launchers()->is_capturing();
+  if (const Gpu* gpu = gpu_of(tensor)) return gpu->is_capturing();
   return tensor.is_cuda() && may_be_capturing(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(tensor.device()));
 }
 
-void load_emulated_kernels(const std::string& path) { emulated = path.empty() ? nullptr : load(path); }
+// The earlier ones are kept, since their addresses are keys.
+void load_emulator(const std::string& path, bool has_precompiled_kernels) {
+  static std::list<Gpu> gpus;
+  emulated = path.empty() || !has_precompiled_kernels ? nullptr : load(path);
+  emulated_gpu = path.empty() ? nullptr : &gpus.emplace_back(0, path);
+}
 
 bool has_gpu_kernels() { return gpu_launchers() != nullptr; }
 

@@ -1,8 +1,10 @@
 // One direction of one layer over padded tensors, as both backends get it.
 #pragma once
 
-#include "cuda/chores.h"
-#include "step/step.h"
+#include <span>
+
+#include "cuda/products.h"
+#include "step/program.h"
 
 namespace torch_rnn::cuda {
 
@@ -12,6 +14,7 @@ struct Pass {
   std::shared_ptr<const step::Step> step;
   bool runs_backwards;
   bool backward;
+  const char* title;  // warnings begin with it
 
   // [T, B, ·]. The step's own inputs are zero at the steps that are skipped, unless they are bool. The first output of
   // forward, and the gradients among the inputs of backward, may have any strides, but at most 1 between units.
@@ -29,53 +32,21 @@ struct Pass {
   int64_t rows() const { return input().size(1); }
   bool has_tokens() const { return steps() > 0 && rows() > 0; }
 
+  // Backward.
+  step::Wanted wanted() const {
+    step::Wanted wanted;
+    size_t index = 0;
+    for (const Tensors* grads : {&outputs, &weight_grads}) {
+      for (const Tensor& grad : *grads) wanted[index++] = grad.defined();
+    }
+    return wanted;
+  }
+
   // Uninitialised, in the dtype of states and sums, or in that of the input.
   Tensor sums(at::IntArrayRef sizes) const {
     return input().new_empty(sizes, input().scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
   }
   Tensor stored(at::IntArrayRef sizes) const { return input().new_empty(sizes); }
-};
-
-// What a backend changes in place as it takes the steps: the states, and shares of the gradients of the vectors.
-// The constructor's chores must run before the steps, and those of `finish` after them.
-class Carried {
- public:
-  // Each row has so many shares of each gradient.
-  Carried(const Pass& pass, int64_t lanes, Chores& chores) : pass_(pass) {
-    for (size_t state = 0; state < pass.first_states.size(); ++state) {
-      states.push_back(pass.sums({pass.rows(), pass.step->units_of(pass.step->states[state].previous)}));
-      copy_first_state(state, states.back(), chores);
-    }
-    for (size_t weight = 0; weight < pass.weight_grads.size(); ++weight) {
-      const Tensor& grad = pass.weight_grads[weight];
-      const bool is_summed = grad.defined() && pass.has_tokens() && pass.step->weights[weight].differentiable;
-      shares.push_back(is_summed && grad.dim() == 1 ? pass.sums({lanes * pass.rows(), grad.numel()}) : Tensor());
-      chores.zero(is_summed ? shares.back() : grad);
-    }
-  }
-
-  void copy_first_state(size_t state, const Tensor& to, Chores& chores) const {
-    chores.copy(pass_.first_states[state], to, pass_.backward ? Tensor() : dropped_rows());
-  }
-
-  void finish(Chores& chores) const {
-    for (size_t state = 0; state < states.size(); ++state)
-      chores.copy(states[state], pass_.last_states[state], pass_.backward ? dropped_rows() : Tensor());
-    for (size_t weight = 0; weight < shares.size(); ++weight) {
-      if (shares[weight].defined()) chores.sum_rows(shares[weight], pass_.weight_grads[weight]);
-    }
-  }
-
-  Tensors states;  // [B, ·]
-  Tensors shares;  // [lanes × B, ·] for each weight that is a vector and takes a gradient
-
- private:
-  // A reset at step 0 drops a forward scan's initial state, and so its gradient.
-  Tensor dropped_rows() const {
-    return pass_.reset.defined() && pass_.steps() > 0 && !pass_.runs_backwards ? pass_.reset[0] : Tensor();
-  }
-
-  const Pass& pass_;
 };
 
 }  // namespace torch_rnn::cuda

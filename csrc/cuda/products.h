@@ -1,10 +1,13 @@
-// From tensors to the CUDA library's addresses and products.
+// From tensors to addresses and to cuBLAS's products.
 #pragma once
 
 #include <ATen/Context.h>
+#include <c10/util/FunctionRef.h>
 
 #include "common/call.h"
 #include "cuda/library.h"
+#include "cuda/target.h"
+#include "step/step.h"
 
 namespace torch_rnn::cuda {
 
@@ -32,39 +35,33 @@ inline bool matmul_allows_tf32() {
          at::Float32Precision::TF32;
 }
 
-// c = a b, for matrices that have a unit stride along one axis; c's is along its rows.
-inline Gemm product(const Tensor& a, const Tensor& b, const Tensor& c, bool adds = false) {
-  const auto matrix = [](const Tensor& tensor) {
-    // The stride of an axis of size 1 is arbitrary, and cuBLAS checks it all the same.
-    const bool transposed = tensor.size(1) > 1 && tensor.stride(1) != 1;
-    const int64_t across = transposed ? 1 : 0;
-    return Matrix{address(tensor), tensor.size(across) > 1 ? tensor.stride(across) : tensor.size(1 - across),
-                  transposed};
-  };
-  return {storage_of(a), storage_of(c), a.size(0), b.size(1), a.size(1),
-          matrix(a),     matrix(b),     matrix(c), adds,      allows_tf32()};
-}
+// The columns of a tensor with a row for each token, from `first` on.
+struct Columns {
+  const Tensor& tensor;
+  int64_t first, row_stride;
+};
+
+// Calls `take` with each of cuBLAS's products for this one of a step, over so many tokens. A dense matrix has one. A
+// block-diagonal one has one for each part, with a batch of all blocks.
+void for_each_gemm(Target target, const step::Matrix& matrix, const Columns& narrow, const Columns& wide,
+                   const Tensor& weights, int64_t tokens, bool adds, c10::function_ref<void(const Gemm&)> take);
 
 // cuBLAS for one call of a stack, with a workspace from torch's allocator.
 class Products {
  public:
-  explicit Products(const Tensor& like)
-      : workspace_(like.new_empty({launchers()->device().workspace_bytes}, at::kByte)),
-        blas_(launchers()->open_blas(address(workspace_), workspace_.numel())) {}
+  Products(const Tensor& like, bool may_use_tf32);
+  Products(const Products&) = delete;
+  ~Products() { cublas_.give_back(handle_); }
 
-  // Does nothing if a size is zero.
-  void run(const Gemm& gemm) const {
-    if (gemm.rows > 0 && gemm.columns > 0 && gemm.depth > 0) blas_->run(gemm);
-  }
+  void run(const Gemm& gemm) const { cublas_.run(handle_, gemm, uses_tf32); }
 
-  void multiply(const Tensor& a, const Tensor& b, const Tensor& c, bool adds = false) const {
-    if (a.size(1) == 0 && !adds) c.zero_();
-    run(product(a, b, c, adds));
-  }
+  Gpu& gpu;
+  const bool uses_tf32;
 
  private:
+  Cublas& cublas_;
   const Tensor workspace_;
-  const std::unique_ptr<Blas> blas_;
+  void* const handle_;
 };
 
 }  // namespace torch_rnn::cuda

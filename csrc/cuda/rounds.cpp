@@ -14,8 +14,8 @@ using Multiplication = Script::Multiplication;
 template <class Visit>
 void for_each_buffer(const Orders::value_type& task, const Visit& visit) {
   if (const auto* product = std::get_if<Multiplication>(&task)) {
-    visit(product->narrow.buffer, product->target == Multiplication::kNarrow);
-    visit(product->wide.buffer, product->target == Multiplication::kWide);
+    visit(product->narrow.buffer, product->target == Target::kNarrow);
+    visit(product->wide.buffer, product->target == Target::kWide);
     return;
   }
   for (const Order::Argument& argument : std::get<Order>(task).arguments) {
@@ -56,7 +56,7 @@ bool may_be_joined(const Multiplication& product, const Script& script) {
 
 Multiplication joined(const std::vector<Multiplication>& members, Script& script, int weights) {
   const int buffer = static_cast<int>(script.buffers.size());
-  Script::Buffer whole{step::Home::kLocal, -1, 1, 0, members.front().target == Multiplication::kNarrow};
+  Script::Buffer whole{step::Home::kLocal, -1, 1, 0, members.front().target == Target::kNarrow};
   std::vector<int>& stack = script.stacks.emplace_back();
   for (const Multiplication& member : members) {
     Script::Buffer& wide = script.buffers[member.wide.buffer];

@@ -182,8 +182,8 @@ class ScriptWriter {
     }
     const Place operand = factor_of(product.operand);
     orders_[now_].emplace_back(program_.backward
-                                   ? Multiplication{Multiplication::kNarrow, result, operand, product.matrix, adds}
-                                   : Multiplication{Multiplication::kWide, operand, result, product.matrix, adds});
+                                   ? Multiplication{Target::kNarrow, result, operand, product.matrix, adds}
+                                   : Multiplication{Target::kWide, operand, result, product.matrix, adds});
   }
 
   void add(const step::Pointwise& pointwise) {
@@ -232,7 +232,7 @@ class ScriptWriter {
   void add(const step::Sum& sum) {
     if (!sum.operand) return uses_[sum.gradient.value].complete == now_ ? add_to_vector(sum) : void();
     const Place operand = factor_of(sum.operand), gradient = factor_of(sum.gradient);
-    orders_[now_].emplace_back(Multiplication{Multiplication::kMatrixGradient, operand, gradient, sum.matrix, false});
+    orders_[now_].emplace_back(Multiplication{Target::kMatrixGradient, operand, gradient, sum.matrix, false});
   }
 
   void add_to_vector(const step::Sum& sum) {

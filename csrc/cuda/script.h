@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "cuda/kernels/page.h"
+#include "cuda/target.h"
 #include "step/program.h"
 
 namespace torch_rnn::cuda {
@@ -37,10 +38,7 @@ struct Script {
     Place after(int parts) const { return *this ? Place{buffer, part + parts} : Place{}; }
   };
 
-  // `narrow` is the side with one part, and `wide` the side with the matrix's.
   struct Multiplication {
-    enum Target : uint8_t { kWide, kNarrow, kMatrixGradient };
-
     Target target;
     Place narrow, wide;
     step::Matrix matrix;

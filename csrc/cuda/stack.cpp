@@ -14,6 +14,7 @@ namespace {
 
 Tensor contiguous(const Tensor& tensor) {
   if (!tensor.defined() || tensor.is_contiguous()) return tensor;
+  if (!has_kernels_for(tensor)) return tensor.contiguous();
   Tensor copy = at::empty(tensor.sizes(), tensor.options());
   copying::copy_on_gpu(tensor, copy);
   return copy;
@@ -37,8 +38,8 @@ class Stack {
  public:
   Stack(LayerRunner runner, const Work& work, const Saved& saved)
       : on_device_(work.tensors.input.device()),
-        run_layer_(runner),
-        products_(work.tensors.input),
+        runner_(runner),
+        products_(work.tensors.input, runner.allows_tf32),
         work_(work),
         call_(work.tensors),
         stack_(*work.description),
@@ -73,7 +74,7 @@ class Stack {
         pass.outputs = {half_of(output, side)};
         for (const Tensor& sequence : sequences) pass.outputs.push_back(room_for(sequence[scan], input));
       }
-      run_layer_(passes, products_);
+      runner_.run(passes, products_);
       deliver_further_outputs(passes, layer, sequences);
       if (!last && dropout_mask_.defined()) output.mul_(dropout_mask_[layer]);
       deliver(output, kept);
@@ -107,7 +108,7 @@ class Stack {
         pass.outputs.resize(pass.step->inputs.size());
         clear_gradients_of_constants(pass);
       }
-      run_layer_(passes, products_);
+      runner_.run(passes, products_);
       deliver_further_outputs(passes, layer, side_grads);
       if (layer > lowest) {
         if (dropout_mask_.defined()) input_grad.mul_(dropout_mask_[layer - 1]);
@@ -178,6 +179,7 @@ class Stack {
     pass.contexts = slices_of(contexts_, scan);
     for (const Tensor& weight : at::TensorList(call_.weights).slice(scan * weights_, weights_))
       pass.weights.push_back(contiguous(weight));
+    pass.title = work_.title;
     pass.active = active_;
     pass.reset = reset_;
     pass.records = slice_of(saved_.records, scan);
@@ -187,7 +189,7 @@ class Stack {
 
   const c10::DeviceGuard on_device_;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
-  const LayerRunner run_layer_;
+  const LayerRunner runner_;
   const Products products_;
   const Work& work_;
   const Operands& call_;
@@ -203,17 +205,6 @@ class Stack {
 };
 
 }  // namespace
-
-const char* kernels_obstacle(const Tensor& input) {
-  if (launchers() == nullptr) return "this build has no CUDA kernels; `python -m torch_rnn.check` says why";
-  if (!has_fused_dtype(input)) return "the CUDA kernels take float64, float32, float16 and bfloat16 only";
-  const std::optional<Device> device = gpu_of(input);
-  if (device && !device->has_kernels)
-    return "this build has no CUDA kernels for this GPU; rebuild with it in TORCH_CUDA_ARCH_LIST, if nvcc supports it";
-  if (device && !device->has_bfloat16 && input.scalar_type() == at::kBFloat16)
-    return "the CUDA kernels need sm_80 or newer for bfloat16";
-  return nullptr;
-}
 
 void forward(LayerRunner runner, const Work& work, const Tensors& results, const Saved& saved) {
   Stack(runner, work, saved).forward(results);

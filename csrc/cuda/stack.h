@@ -10,11 +10,12 @@ namespace torch_rnn::cuda {
 struct Pass;
 class Products;
 
-// Such as `run_stepwise` or `run_persistent`.
-using LayerRunner = void (*)(std::span<const Pass>, const Products&);
+struct LayerRunner {
+  void (*run)(std::span<const Pass>, const Products&) = nullptr;  // such as `run_stepwise`
+  bool allows_tf32 = false;
 
-// Why neither backend can run a call with this input, which is on a GPU, or null.
-const char* kernels_obstacle(const Tensor& input);
+  explicit operator bool() const { return run != nullptr; }
+};
 
 // These have the contracts of the CPU engine's two functions.
 void forward(LayerRunner runner, const Work& work, const Tensors& results, const Saved& saved);

@@ -3,7 +3,7 @@
 #include <ATen/ops/cat.h>
 
 #include "cuda/book.h"
-#include "cuda/pass.h"
+#include "cuda/carried.h"
 
 namespace torch_rnn::cuda {
 namespace {
@@ -12,12 +12,7 @@ using step::Home;
 
 std::shared_ptr<const Script> script_of(const Pass& pass) {
   if (!pass.backward) return forward_script(pass.step, pass.records.defined());
-  step::Wanted wanted;
-  size_t index = 0;
-  for (const Tensors* grads : {&pass.outputs, &pass.weight_grads}) {
-    for (const Tensor& grad : *grads) wanted[index++] = grad.defined();
-  }
-  return backward_script(pass.step, wanted, pass.adds_to_first_output);
+  return backward_script(pass.step, pass.wanted(), pass.adds_to_first_output);
 }
 
 // A product with addresses, at time 0.
@@ -29,10 +24,9 @@ struct TimedGemm {
 // One pass through its script. Only `run` takes memory that grows with the length.
 class ScriptRunner {
  public:
-  ScriptRunner(const Pass& pass, const Products& products, bool allows_tf32, Chores& chores)
+  ScriptRunner(const Pass& pass, const Products& products, Chores& chores)
       : pass_(pass),
         products_(products),
-        allows_tf32_(allows_tf32),
         script_(script_of(pass)),
         lanes_(std::clamp<int64_t>(divide_up(kBlocksToFillAGpu, std::max<int64_t>(pass.rows(), 1)), 1,
                                    std::max<int64_t>(pass.steps(), 1))),
@@ -148,45 +142,26 @@ class ScriptRunner {
 
   int64_t direction() const { return pass_.runs_backwards != pass_.backward ? -1 : 1; }
 
-  // From this column of a place on. Products meet only contiguous tensors and their columns.
-  Matrix matrix_at(Script::Place place, int64_t column, int64_t batch_stride) const {
+  // Products meet only contiguous tensors and their columns.
+  Columns columns_at(Script::Place place) const {
     const Script::Buffer& buffer = script_->buffers[place.buffer];
-    const int64_t stride = tensors_[buffer.whole >= 0 ? buffer.whole : place.buffer].size(-1);
-    return {address(tensors_[place.buffer], 0, place.part * buffer.units + column), stride, false, batch_stride};
+    return {tensors_[place.buffer], place.part * buffer.units, tensors_[buffer.whole >= 0 ? buffer.whole : place.buffer].size(-1)};
   }
 
   int64_t bytes_between_times(Script::Place place) const {
     return arrays_[place.buffer].time_stride * tensors_[place.buffer].element_size();
   }
 
-  // A dense matrix takes one product. A block-diagonal one takes one for each part, with a batch of all blocks.
   void bind(const Script::Multiplication& task, int64_t tokens, Bound& bound) const {
-    using Target = Script::Multiplication::Target;
-    const auto [weight, first_row, parts, units, depth, blocks] = task.matrix;
-    if (task.matrix.size() == 0) return;
-    const int64_t pieces = blocks > 1 ? parts : 1, lines = parts * units / pieces / blocks;
+    const int weight = task.matrix.weight;
     const Tensors& own = task.target == Target::kMatrixGradient ? pass_.weight_grads : pass_.weights;
     const Tensor& weights = weight < std::ssize(own) ? own[weight] : stacks_[weight - own.size()];
     const Script::Place from = task.target == Target::kWide ? task.narrow : task.wide;
     const Script::Place to = task.target == Target::kWide ? task.wide : task.narrow;
-    for (int64_t piece = 0; piece < pieces; ++piece) {
-      const Matrix narrow = matrix_at(task.narrow, 0, depth), wide = matrix_at(task.wide, piece * units, lines);
-      const Matrix matrix{address(weights, 0, (first_row + piece * units) * depth), depth, false, lines * depth};
-      const auto add = [&](const Tensor& result, std::array<int64_t, 3> sizes, Matrix a, Matrix b, Matrix c,
-                           bool adds) {
-        bound.emplace_back(TimedGemm{{storage_of(pass_.input()), storage_of(result), sizes[0], sizes[1], sizes[2], a, b,
-                                      c, adds, allows_tf32_, blocks},
-                                     bytes_between_times(from),
-                                     bytes_between_times(to)});
-      };
-      if (task.target == Target::kWide) {
-        add(tensors_[to.buffer], {tokens, lines, depth}, narrow, matrix.turned(), wide, task.adds);
-      } else if (task.target == Target::kNarrow) {
-        add(tensors_[to.buffer], {tokens, depth, lines}, wide, matrix, narrow, task.adds || piece > 0);
-      } else {
-        add(weights, {lines, depth, tokens}, wide.turned(), narrow, matrix, false);
-      }
-    }
+    for_each_gemm(task.target, task.matrix, columns_at(task.narrow), columns_at(task.wide), weights, tokens, task.adds,
+                  [&](const Gemm& gemm) {
+                    bound.emplace_back(TimedGemm{gemm, bytes_between_times(from), bytes_between_times(to)});
+                  });
   }
 
   Bound bind(const Script::Tasks& tasks, int64_t tokens) const {
@@ -258,7 +233,6 @@ class ScriptRunner {
 
   const Pass& pass_;
   const Products& products_;
-  const bool allows_tf32_;
   const std::shared_ptr<const Script> script_;
   const int64_t lanes_;  // of the launches outside the steps
   const Carried carried_;
@@ -268,40 +242,28 @@ class ScriptRunner {
   std::optional<Book> book_;
 };
 
-void run_passes(std::span<const Pass> directions, const Products& products, bool allows_tf32) {
-  Chores chores;
-  std::vector<ScriptRunner> runners;
-  runners.reserve(directions.size());
-  for (const Pass& pass : directions) runners.emplace_back(pass, products, allows_tf32, chores);
-  chores.run();
-  for (ScriptRunner& runner : runners) runner.run();
-  for (const ScriptRunner& runner : runners) runner.finish(chores);
-  chores.run();
-}
-
 }  // namespace
 
-const char* stepwise_obstacle(const Call& call) {
-  if (const char* obstacle = kernels_obstacle(call.input)) return obstacle;
-  const Work work = work_of(call, units_of(call));
-  for (const auto& layer : work.description->steps) {
-    for (const auto& step : layer) {
-      if (const char* obstacle = step ? script_obstacle(*step) : nullptr) return obstacle;
-    }
-  }
+const char* stepwise_obstacle(const Tensor& input) {
+  if (launchers() == nullptr) return "this build has no precompiled CUDA kernels; `python -m torch_rnn.check` says why";
+  if (!has_fused_dtype(input)) return "the CUDA kernels take float64, float32, float16 and bfloat16 only";
+  if (!has_kernels_for(input))
+    return "this build has no precompiled CUDA kernels for this GPU; rebuild with it in TORCH_CUDA_ARCH_LIST, if nvcc supports it";
+  const Gpu* gpu = gpu_of(input);
+  if (gpu != nullptr && gpu->architecture() < 80 && input.scalar_type() == at::kBFloat16)
+    return "the CUDA kernels need sm_80 or newer for bfloat16";
   return nullptr;
 }
 
 void run_stepwise(std::span<const Pass> directions, const Products& products) {
-  run_passes(directions, products, allows_tf32());
-}
-
-void run_step(std::span<const Pass> directions, const Products& products) {
-  run_passes(directions, products, matmul_allows_tf32());
-}
-
-void run_exact_step(std::span<const Pass> directions, const Products& products) {
-  run_passes(directions, products, false);
+  Chores chores;
+  std::vector<ScriptRunner> runners;
+  runners.reserve(directions.size());
+  for (const Pass& pass : directions) runners.emplace_back(pass, products, chores);
+  chores.run();
+  for (ScriptRunner& runner : runners) runner.run();
+  for (const ScriptRunner& runner : runners) runner.finish(chores);
+  chores.run();
 }
 
 }  // namespace torch_rnn::cuda

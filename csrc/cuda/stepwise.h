@@ -5,14 +5,10 @@
 
 namespace torch_rnn::cuda {
 
-// Why it cannot run a checked call whose input is on a GPU, or null.
-const char* stepwise_obstacle(const Call& call);
+// Why it cannot run any step on a GPU with this input, or null. script.h says which steps it takes.
+const char* stepwise_obstacle(const Tensor& input);
 
 // Runs the directions of one layer.
 void run_stepwise(std::span<const Pass> directions, const Products& products);
-
-// The same for a user's step, whose products follow matmul's flag for TF32, and for its check, where they never use it.
-void run_step(std::span<const Pass> directions, const Products& products);
-void run_exact_step(std::span<const Pass> directions, const Products& products);
 
 }  // namespace torch_rnn::cuda

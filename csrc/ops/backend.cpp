@@ -7,7 +7,7 @@
 #include "composite/engine.h"
 #include "cpu/bfloat16.h"
 #include "cuda/cudnn.h"
-#include "cuda/persistent.h"
+#include "cuda/script.h"
 #include "cuda/stepwise.h"
 #include "ops/proof.h"
 
@@ -24,8 +24,18 @@ namespace {
 
 constexpr char kTransformed[] = "torch.func and forward-mode AD need ATen's own operators";
 
-// `persistent` joins this rule only for cases where a run on a GPU has shown it right and faster. None has.
-Choice choose_on_gpu(const Call& call) {
+const char* stepwise_obstacle(const Call& call, const Description& stack) {
+  if (const char* obstacle = cuda::stepwise_obstacle(call.input)) return obstacle;
+  for (const auto& layer : stack.steps) {
+    for (const auto& step : layer) {
+      if (const char* obstacle = step ? cuda::script_obstacle(*step) : nullptr) return obstacle;
+    }
+  }
+  return has_failed_stepwise(call) ? "the stepwise kernels for this call failed their first-use check on this GPU" : nullptr;
+}
+
+// `persistent` comes before the others only where tuner.h has measured it.
+Choice choose_on_gpu(const Call& call, bool may_be_persistent) {
   const bool torch_has = composite::torch_has(call);
   if (call.options.single_step && torch_has) return {Engine::kTorch, "torch has a fused kernel for one plain step"};
   const char* not_cudnn =
@@ -33,6 +43,8 @@ Choice choose_on_gpu(const Call& call) {
   if (not_cudnn == nullptr) return {Engine::kCudnn, "cuDNN takes this call"};
   const char* not_stepwise = obstacle_for(Engine::kStepwise, call);
   if (not_stepwise == nullptr) return {Engine::kStepwise, not_cudnn};
+  if (may_be_persistent && obstacle_for(Engine::kPersistent, call) == nullptr)
+    return {Engine::kPersistent, not_cudnn, not_stepwise};
   // torch's kernel would hand a sequence to cuDNN, however long it is.
   return {torch_has && !cuda::is_too_long_for_cudnn(call) ? Engine::kTorch : Engine::kComposite, not_cudnn,
           not_stepwise};
@@ -54,11 +66,15 @@ const char* obstacle_for(Engine engine, const Call& call) {
   }
   if (!cuda::is_on_gpu(input)) return "it needs CUDA tensors";
   if (engine == Engine::kCudnn) return cuda::cudnn_obstacle(call);
-  if (const char* obstacle =
-          engine == Engine::kPersistent ? cuda::persistent_obstacle(call) : cuda::stepwise_obstacle(call))
-    return obstacle;
-  return has_failed_proof(engine, call) ? "our kernels for this call failed their first-use check on this GPU"
-                                        : nullptr;
+  const auto stack = work_of(call, units_of(call)).description;
+  return engine == Engine::kPersistent ? persistent_obstacle(*stack, input, cuda::allows_tf32())
+                                       : stepwise_obstacle(call, *stack);
+}
+
+Engine engine_after(const KernelFault& fault, const Call& call) {
+  TORCH_CHECK(call.options.backend != "persistent", call.options.title(), ": backend='persistent' cannot run: ",
+              fault.what());
+  return choose_on_gpu(call, false).engine;
 }
 
 Choice choose_engine(const Call& call, Caller caller) {
@@ -85,7 +101,7 @@ Choice choose_engine(const Call& call, Caller caller) {
     return {Engine::kCpu, "the fused engine takes this call"};
   }
   if (obstacle == kTransformed) return {Engine::kComposite, obstacle};
-  if (cuda::is_on_gpu(call.input)) return choose_on_gpu(call);
+  if (cuda::is_on_gpu(call.input)) return choose_on_gpu(call, true);
   return {composite::torch_has(call) ? Engine::kTorch : Engine::kComposite, obstacle};
 }
 

@@ -32,6 +32,10 @@ enum class Caller : uint8_t { kFused, kPublic };
 // The fixed rule. Raises if `options.backend` names a backend that cannot do the job.
 Choice choose_engine(const Call& call, Caller caller = Caller::kFused);
 
+// Where a call goes that `persistent` has given up. Raises if `options.backend` names that.
+struct KernelFault;
+Engine engine_after(const KernelFault& fault, const Call& call);
+
 // Whether torch.func, forward-mode AD or batched gradients are at work, which only ATen's own operators support.
 bool is_transformed(at::TensorList tensors);
 

@@ -3,14 +3,12 @@
 // another device than it was traced with.
 #include "ops/fused.h"
 
-#include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
 #include <set>
 
 #include "common/option_table.h"
 #include "cuda/cudnn.h"
-#include "cuda/products.h"
 #include "ops/arguments.h"
 #include "ops/job.h"
 #include "ops/proof.h"
@@ -19,47 +17,55 @@
 namespace torch_rnn {
 namespace {
 
-// The results serve as their own gradients, scaled so that a sum over many tokens stays within float16's range.
 Tensors try_engine(Job job, Engine engine, bool trains) {
   job.engine = engine;
   if (!trains) return job.forward(nullptr);
-  const auto tokens =
-      static_cast<double>(c10::multiply_integers(job.call.input.sizes().slice(0, job.call.input.dim() - 1)));
-  return job.forward_and_backward([tokens](Tensors results) {
-    for (Tensor& result : results) result = result.div(std::sqrt(tokens));
-    return results;
-  });
+  Tensors saved, values = job.forward(&saved);
+  const Tensors grads = job.backward(saved, trial_gradients(values, job.call.input),
+                                     std::vector(job.call.differentiable().size(), true));
+  values.insert(values.end(), grads.begin(), grads.end());
+  return values;
 }
 
-// From the fixed rule's engine to the one that runs: kernels must pass their first-use check, and may be measured.
-void settle_engine(Job& job, bool trains, bool may_measure) {
+// From the fixed rule's engine to the one that runs: another may be measured to be faster, and our kernels must pass
+// their first-use check.
+template <class Run>
+Tensors on_settled_engine(Job& job, bool trains, bool may_measure, const Run& run) {
   const Call& call = job.call;
-  if (job.engine == Engine::kCpu) return;
-  if (job.has_own_kernels() && !prove(job.engine, call)) job.engine = choose_engine(call).engine;
-  // A CUDA graph will run this call on `stepwise`, and its capture is too late for the check, and for making this
-  // thread's cuBLAS handle.
-  if (job.engine == Engine::kCudnn && call.options.backend == "auto" && cuda::has_lengths_on_gpu(call) &&
-      obstacle_for(Engine::kStepwise, call) == nullptr && prove(Engine::kStepwise, call)) {
-    const c10::DeviceGuard on_device(call.input.device());
-    const cuda::Products opens_cublas(call.input);
-  }
+  if (job.engine == Engine::kCpu) return run();
   const Trial trial = [&](Engine engine) { return try_engine(job, engine, trains); };
   job.engine = tuned_choice(call, trains, {job.engine, nullptr}, may_measure ? trial : nullptr).engine;
+  // A CUDA graph will run this call on `stepwise`, and its capture is too late for the check.
+  if (job.engine == Engine::kCudnn && call.options.backend == "auto" && cuda::has_lengths_on_gpu(call) &&
+      obstacle_for(Engine::kStepwise, call) == nullptr)
+    prove_stepwise(call);
+  if (job.engine == Engine::kStepwise && !prove_stepwise(call)) job.engine = choose_engine(call).engine;
+  try {
+    return run();
+  } catch (const KernelFault& fault) {
+    job.engine = engine_after(fault, call);
+    if (job.engine == Engine::kStepwise && !prove_stepwise(call)) job.engine = engine_after(fault, call);
+    return run();
+  }
+}
+
+Tensors infer(Job job) {
+  return on_settled_engine(job, false, true, [&] { return job.forward(nullptr); });
 }
 
 void scan(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Call call = pop_call(op, *stack);
   call.options.recompute = false;  // nothing is saved, so it bars no engine
-  Job job(std::move(call));
-  settle_engine(job, false, true);
-  stack->emplace_back(job.forward(nullptr));
+  stack->emplace_back(infer(Job(std::move(call))));
 }
 
 void scan_and_save(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Job job(pop_call(op, *stack));
-  settle_engine(job, true, true);
   Tensors saved;
-  stack->emplace_back(job.forward(&saved));
+  stack->emplace_back(on_settled_engine(job, true, true, [&] {
+    saved.clear();
+    return job.forward(&saved);
+  }));
   // A graph that was traced for our kernels expects their buffers even where they cannot run. Backward then runs
   // forward again, and reads none of this.
   if (job.call.options.backend == kOwnKernels && !job.has_own_kernels()) {
@@ -73,17 +79,18 @@ void scan_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   torch::jit::Stack leading;
   Job job(pop_call(op, *stack, &leading));
   const Tensors result_grads = checked_result_grads(checker_for(job.call), job.result_shapes(), leading[0].toListRef());
-  const Tensors arguments = job.call.differentiable();
-  Tensors saved = leading[1].toTensorVector();
-  settle_engine(job, true, saved.empty());
-  // cuDNN may have been switched on or off since the forward pass. Then this engine must run that again. Compiled
-  // autograd shows the shape function what cuDNN saved.
-  const bool may_be_gpu = cuda::is_on_gpu(job.call.input) || job.call.input.is_meta();
-  if (may_be_gpu && cuda::was_saved_by_cudnn(saved) != (job.engine == Engine::kCudnn)) saved.clear();
+  const size_t arguments = job.call.differentiable().size();
+  const Tensors saved = leading[1].toTensorVector();
   const std::vector<bool> wanted = leading[2].toBoolList().vec();
-  TORCH_CHECK(wanted.size() == arguments.size(), job.call.options.title(), ": wanted must hold ", arguments.size(),
+  TORCH_CHECK(wanted.size() == arguments, job.call.options.title(), ": wanted must hold ", arguments,
               " flags, for the input, the states and the weights, got ", wanted.size());
-  stack->emplace_back(job.backward(saved, result_grads, wanted));
+  // If this engine cannot read what was saved, it runs forward again: cuDNN may have been switched on or off since.
+  // Compiled autograd shows the shape function what cuDNN saved.
+  const bool may_be_gpu = cuda::is_on_gpu(job.call.input) || job.call.input.is_meta();
+  stack->emplace_back(on_settled_engine(job, true, saved.empty(), [&] {
+    const bool is_foreign = may_be_gpu && cuda::was_saved_by_cudnn(saved) != (job.engine == Engine::kCudnn);
+    return job.backward(is_foreign ? Tensors() : saved, result_grads, wanted);
+  }));
 }
 
 // Exported programs store these schemas, so the first release's arguments keep their order, and the table's later rows
@@ -128,8 +135,7 @@ TORCH_LIBRARY_FRAGMENT(torch_rnn, library) {
 Tensors scan_packed_for_cudnn(Call call, const Tensor& weight_buffer) {
   Job job(std::move(call));
   job.cudnn_weights = weight_buffer;
-  settle_engine(job, false, true);
-  return job.forward(nullptr);
+  return infer(std::move(job));
 }
 
 const c10::OperatorHandle& scan_operator() {

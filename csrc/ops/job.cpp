@@ -4,21 +4,17 @@
 
 #include "composite/engine.h"
 #include "cuda/cudnn.h"
-#include "cuda/persistent.h"
-#include "cuda/stepwise.h"
+#include "cuda/products.h"
 
 namespace torch_rnn {
 namespace {
 
 Tensor allocate(const Job& job, c10::SymIntArrayRef shape) { return at::empty_symint(shape, job.call.input.options()); }
 
-cuda::LayerRunner runner_of(const Job& job) {
-  if (job.engine == Engine::kCpu) return nullptr;
-  if (job.trial_runner != nullptr) return job.trial_runner;
-  return job.engine == Engine::kStepwise ? cuda::run_stepwise : cuda::run_persistent;
+OwnKernels kernels_of(const Job& job) {
+  const bool allows_tf32 = job.engine != Engine::kCpu && cuda::allows_tf32();
+  return OwnKernels::of(job.engine, allows_tf32, job.call.options.recompute);
 }
-
-OwnKernels kernels_of(const Job& job) { return {runner_of(job), job.call.options.recompute}; }
 
 std::array<Shape, 2> saved_shapes(const Job& job) {
   return kernels_of(job).saved_shapes(job.call, *job.work().description);
@@ -99,13 +95,6 @@ Tensors Job::backward(const Tensors& saved, const Tensors& result_grads, const s
     }
   }
   return grads;
-}
-
-Tensors Job::forward_and_backward(const std::function<Tensors(const Tensors&)>& grads_for) const {
-  Tensors saved, values = forward(&saved);
-  const Tensors grads = backward(saved, grads_for(values), std::vector(call.differentiable().size(), true));
-  values.insert(values.end(), grads.begin(), grads.end());
-  return values;
 }
 
 }  // namespace torch_rnn

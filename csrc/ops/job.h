@@ -2,8 +2,6 @@
 // these check and allocate, and run nothing.
 #pragma once
 
-#include <functional>
-
 #include "ops/backend.h"
 #include "ops/own_kernels.h"
 
@@ -30,14 +28,10 @@ struct Job {
   // One gradient for each of `Call::differentiable`; those not wanted are empty. Without `saved` it runs forward again.
   Tensors backward(const Tensors& saved, const Tensors& result_grads, const std::vector<bool>& wanted) const;
 
-  // The results, and then all gradients, given what their own gradients are.
-  Tensors forward_and_backward(const std::function<Tensors(const Tensors&)>& grads_for) const;
-
   Call call;
   Units units;
   Engine engine;
-  cuda::LayerRunner trial_runner = nullptr;  // in place of the engine's
-  Tensor cudnn_weights;                      // a plan's, packed already
+  Tensor cudnn_weights;  // a plan's, packed already
 };
 
 }  // namespace torch_rnn

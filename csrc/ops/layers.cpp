@@ -236,7 +236,10 @@ void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Choice choice = tuned_choice(call, trains(call), choose_engine(call, Caller::kPublic));
   std::string reason = choice.reason;
   if (choice.further_reason != nullptr) reason += c10::str(", and ", choice.further_reason);
-  if (choice.engine == Engine::kCpu) {
+  const bool is_auto_on_stepwise = choice.engine == Engine::kStepwise && call.options.backend == "auto";
+  if (const char* obstacle = is_auto_on_stepwise ? obstacle_for(Engine::kPersistent, call) : nullptr) {
+    reason += c10::str("; ", obstacle);
+  } else if (choice.engine == Engine::kCpu) {
     reason += c10::str("; it uses its ", cpu::active_instruction_set().name, " kernels");
   } else if (choice.engine == Engine::kTorch) {
     reason += "; this plain layer goes to torch's own kernel";

@@ -1,10 +1,17 @@
 #include "ops/own_kernels.h"
 
 #include "cpu/engine.h"
+#include "cuda/stepwise.h"
+#include "ops/proof.h"
 #include "ops/recompute.h"
 #include "step/program.h"
 
 namespace torch_rnn {
+
+OwnKernels OwnKernels::of(Engine engine, bool allows_tf32, bool recomputes) {
+  if (engine == Engine::kCpu) return {{}, recomputes};
+  return {{engine == Engine::kStepwise ? cuda::run_stepwise : run_persistent, allows_tf32}, recomputes};
+}
 
 std::array<Shape, 2> OwnKernels::saved_shapes(const Operands& call, const Description& stack) const {
   const auto value_bytes = static_cast<int64_t>(c10::elementSize(record_dtype(call)));
@@ -16,13 +23,13 @@ std::array<Shape, 2> OwnKernels::saved_shapes(const Operands& call, const Descri
 
 void OwnKernels::forward(const Work& work, const Tensors& results, const Saved& saved) const {
   if (recomputes && saved.records.defined()) return forward_to_checkpoints({runner}, work, results, saved);
-  runner != nullptr ? cuda::forward(runner, work, results, saved) : cpu::forward(work, results, saved);
+  runner ? cuda::forward(runner, work, results, saved) : cpu::forward(work, results, saved);
 }
 
 void OwnKernels::backward(const Work& work, const Saved& saved, const Tensors& result_grads,
                           const Tensors& grads) const {
   if (recomputes) return backward_from_checkpoints({runner}, work, saved, result_grads, grads);
-  runner != nullptr ? cuda::backward(runner, work, saved, result_grads, grads)
+  runner ? cuda::backward(runner, work, saved, result_grads, grads)
                     : cpu::backward(work, saved, result_grads, grads);
 }
 

@@ -3,6 +3,7 @@
 
 #include "common/work.h"
 #include "cuda/stack.h"
+#include "ops/backend.h"
 #include "ops/checks.h"
 
 namespace torch_rnn {
@@ -13,8 +14,11 @@ inline at::ScalarType record_dtype(const Operands& call) {
 }
 
 struct OwnKernels {
-  cuda::LayerRunner runner = nullptr;  // null for the CPU engine
-  bool recomputes = false;             // `Saved` then holds what recompute.h says
+  // The engine is the CPU's, `stepwise` or `persistent`.
+  static OwnKernels of(Engine engine, bool allows_tf32, bool recomputes);
+
+  cuda::LayerRunner runner{};  // empty for the CPU engine
+  bool recomputes = false;     // `Saved` then holds what recompute.h says
 
   // Of the two tensors of `Saved`. Sizes may be symbols.
   std::array<Shape, 2> saved_shapes(const Operands& call, const Description& stack) const;

@@ -1,34 +1,65 @@
 #include "ops/proof.h"
 
-#include <future>
+#include <c10/core/DeviceGuard.h>
+
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "cells/cells.h"
 #include "cells/rules.h"
 #include "cuda/persistent.h"
-#include "cuda/products.h"
-#include "ops/job.h"
-#include "ops/pattern.h"
-#include "ops/proof_of_step.h"
+#include "cuda/stepwise.h"
+#include "ops/checks.h"
+#include "ops/self_test.h"
+#include "step/text.h"
 
 namespace torch_rnn {
 namespace {
 
-// The kinds of a step's phases, with the number of each pointwise kernel and whether each product is block-diagonal.
-using Outline = std::vector<std::pair<size_t, int>>;
+constexpr char kPleaseReport[] = ". Please report this, with the output of `python -m torch_rnn.check`";
 
-// The flag is TF32.
-using Key = std::tuple<at::DeviceIndex, Engine, at::ScalarType, bool, Outline>;
+// h′ = tanh(softmax(x + R h + b) + flags + v), with its units reversed. The second input is given as bool.
+constexpr char kSmoothStep[] = R"(step 1
+input 40 1  input 40 0  state 40  vector 1 40 1  vector 1 40 1
+local 1 40  product each 2:0:1 5:0:1 3:0:1 1 1
+local 1 40  pointwise each 3 r 0:0:1 r 5:0:1 w 6:0:1  forward 2 add p0 p1 set 2 t0  backward 2 give 0 g2 give 1 g2
+local 1 40  reduce each softmax 6:0:1 7:0:1 10 0 - -
+local 1 40  pointwise each 4 r 7:0:1 r 1:0:1 r 4:0:1 wk 8:0:1
+  forward 4 add p0 p1 add t0 p2 tanh t1 set 3 t2  backward 3 tanh_grad g3 p3 give 0 t0 give 2 t0
+local 1 40  gather each 9:0:1 1 8:0:1 39 -1 40
+carry 2:0:1 9:0:1  output 9:0:1
+end)";
 
-// The flag is TF32, and the number is the hash of a step's text. Without one it is the key of the precision itself.
-using StepKey = std::tuple<at::DeviceIndex, at::ScalarType, bool, std::optional<size_t>>;
+// The flag is TF32, and the string says which kernels.
+using Key = std::tuple<at::DeviceIndex, at::ScalarType, bool, std::string>;
 
-struct Verdicts {
-  std::mutex mutex;  // never held during a check
-  std::map<Key, bool> passed;
-  std::map<StepKey, std::string> faults_of_steps;
-  bool checks = true;
+// What has gone wrong in each check that has run, or nothing. Any thread may use it.
+class Verdicts {
+ public:
+  std::optional<std::string> find(const Key& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = faults_.find(key);
+    return found != faults_.end() ? std::optional(found->second) : std::nullopt;
+  }
+
+  // Whether it is the first for this key.
+  bool keep(const Key& key, const std::string& fault) {
+    const std::scoped_lock lock(mutex_);
+    return faults_.try_emplace(key, fault).second;
+  }
+
+  void restart(bool runs_checks) {
+    const std::scoped_lock lock(mutex_);
+    faults_.clear();
+    checks = runs_checks;
+  }
+
+  std::atomic<bool> checks = true;
+
+ private:
+  std::mutex mutex_;
+  std::map<Key, std::string> faults_;
 };
 
 Verdicts& verdicts() {
@@ -36,199 +67,212 @@ Verdicts& verdicts() {
   return instance;
 }
 
-bool uses_tf32(const Call& call) { return call.input.scalar_type() == at::kFloat && cuda::allows_tf32(); }
+bool uses_tf32(const Tensor& like, bool allows_tf32) { return allows_tf32 && like.scalar_type() == at::kFloat; }
 
+Key key_of(const Tensor& like, bool allows_tf32, std::string subject) {
+  return {like.device().index(), like.scalar_type(), uses_tf32(like, allows_tf32), std::move(subject)};
+}
+
+// The kinds of a step's phases, with the number of each pointwise kernel and whether each product is block-diagonal.
 // Recurrent dropout and zoneout are left out, since every problem has them.
-Outline outline_of(const step::Step& step) {
-  Outline outline;
+std::string outline_of(const step::Step& step) {
+  std::string outline = "outline";
   for (const std::vector<step::Phase>& phases : step.phases) {
     for (const step::Phase& phase : phases) {
-      if (const auto* pointwise = std::get_if<step::Pointwise>(&phase)) {
-        const int kernel = pointwise->kernel;
-        if (kernel != step::number_of<DropOut>() && kernel != step::number_of<ZoneOut>())
-          outline.emplace_back(phase.index(), kernel);
-      } else {
-        const auto* product = std::get_if<step::Product>(&phase);
-        outline.emplace_back(phase.index(), product != nullptr && product->matrix.blocks > 1);
-      }
+      const auto* pointwise = std::get_if<step::Pointwise>(&phase);
+      const auto* product = std::get_if<step::Product>(&phase);
+      const int detail = pointwise != nullptr ? pointwise->kernel : int{product != nullptr && product->matrix.blocks > 1};
+      if (pointwise == nullptr || (detail != step::number_of<DropOut>() && detail != step::number_of<ZoneOut>()))
+        outline.append(" ").append(std::to_string(phase.index())).append(":").append(std::to_string(detail));
     }
   }
   return outline;
 }
 
-Key key_of(Engine engine, const Call& call) {
-  return {call.input.device().index(), engine, call.input.scalar_type(), uses_tf32(call),
-          outline_of(describe(call.options, units_of(call))->first())};
+Key key_of(const Call& call) {
+  return key_of(call.input, cuda::allows_tf32(), outline_of(describe(call.options, units_of(call))->first()));
 }
 
-std::optional<bool> verdict_on(const Key& key) {
-  const std::scoped_lock lock(verdicts().mutex);
-  if (!verdicts().checks) return true;
-  const auto found = verdicts().passed.find(key);
-  return found != verdicts().passed.end() ? std::optional(found->second) : std::nullopt;
+// In inference, in training and backward. With two steps, the second runs from the end.
+std::string test_stepwise(std::span<const std::shared_ptr<const step::Step>> steps, const Tensor& like, bool allows_tf32,
+                          bool has_bool_inputs) {
+  constexpr int64_t kSteps = 4, kRows = 3;
+  const c10::DeviceGuard on_device(like.device());
+  try {
+    const cuda::Products products(like, allows_tf32);
+    for (const auto& [backward, saves] : {std::pair(false, false), {false, true}, {true, true}}) {
+      std::vector<cuda::Pass> passes;
+      for (const auto& step : steps) {
+        cuda::Pass& pass = passes.emplace_back(pass_with_everything(step, like, backward, has_bool_inputs));
+        pass.runs_backwards = passes.size() > 1;
+        if (!saves) pass.records.reset();
+      }
+      const SelfTest test{passes, kSteps, kRows, products.uses_tf32};
+      std::string fault = test.find_fault([&](auto small) { cuda::run_stepwise(small, products); });
+      if (!fault.empty()) return fault;
+    }
+    return {};
+  } catch (const std::exception& error) {
+    if (is_passing(error)) throw;
+    return message_of(error);
+  }
 }
 
-// Options whose step has the outline of the given ones', and all that its kernels decide on at run time.
-Options options_like(Options options, int64_t hidden) {
+// A small layer with the outline of this one, and with all that its kernels decide on at run time.
+std::string test_stepwise(const Call& call) {
+  constexpr int64_t kInputs = 8, kHidden = 72;  // several warps, of which the last is not full
+  Options options = call.options;
   if (has_custom_rules(options)) make_rules_smooth(options);  // at a kink, rounding alone would change a gradient
-  options.backend = "composite";
   options.num_layers = 1;
-  options.proj_size = options.proj_size > 0 ? hidden / 2 : 0;
-  options.bias = options.bidirectional = options.return_output = options.return_states = true;
-  options.reverse = options.batch_first = options.single_step = options.training = options.recompute = false;
-  options.dropout = options.zoneout = options.weight_dropout = options.recurrent_dropout = 0;
-  return options;
+  options.proj_size = options.proj_size > 0 ? kHidden / 2 : 0;
+  options.bias = options.bidirectional = true;
+  options.reverse = false;
+  options.zoneout = 0;
+  Units units = options.units(kInputs, kHidden);
+  if (units_of(call).heads > 1) units.heads = 2;
+  const auto stack = describe(options, units, {.zoneout_mask = true, .recurrent_mask = true, .state_sequences = true});
+  return test_stepwise(stack->steps[0], call.input, cuda::allows_tf32(), true);
 }
 
-// Its tensors are those that the description asks for. It is solved in float64 on the CPU, which loads none of ATen's
-// GPU kernels.
-struct Problem {
-  // Nine rows fill more than one `mma`.
-  static constexpr int64_t kSteps = 3, kRows = 9, kInputs = 8;
-
-  Problem(const Options& like, bool has_heads, int64_t hidden) {
-    call.options = options_like(like, hidden);
-    Units units = call.options.units(kInputs, hidden);
-    if (has_heads) units.heads = 2;
-    const auto stack =
-        describe(call.options, units, {.zoneout_mask = true, .recurrent_mask = true, .state_sequences = true});
-    const step::Step& step = stack->first();
-
-    Pattern pattern;
-    call.input = pattern.values({kSteps, kRows, kInputs}, 2);
-    call.mask = pattern.flags({kSteps, kRows}).logical_not();
-    call.reset = pattern.flags({kSteps, kRows});
-    call.zoneout_mask = pattern.flags({2, kSteps, kRows, units.outputs});
-    call.recurrent_mask = pattern.flags({2, kRows, units.outputs}).logical_not().to(at::kDouble);
-    result_grads = {pattern.values({kSteps, kRows, 2 * stack->output_units()}, 1)};
-    for (size_t state = 0; state < step.states.size(); ++state) {
-      // A cell may divide by a state that it keeps positive.
-      call.hx.push_back(pattern.values({2, kRows, stack->state_units(state)}, 1).abs());
-      result_grads.push_back(pattern.values(call.hx.back().sizes(), 1));
-    }
-    for (size_t output = 1; output < step.outputs.size(); ++output)
-      result_grads.push_back(pattern.values({2, kSteps, kRows, stack->output_units(output)}, 1));
-    for (int64_t side = 0; side < 2; ++side) {
-      for (const step::Weight& weight : stack->step_of(0, side)->weights)
-        call.weights.push_back(pattern.values(weight.shape, weight.shape.size() > 1 ? 0.25 : 1));
-    }
-    expected = outcome(Job(call));
+// The fault, and whether this call has found it.
+template <class Test>
+std::pair<std::string, bool> stepwise_verdict(const Key& key, const Tensor& like, const Test& test) {
+  if (const std::optional<std::string> known = verdicts().find(key)) return {*known, false};
+  if (!verdicts().checks || cuda::is_traced(like)) return {};
+  if (cuda::may_be_captured(like)) {
+    TORCH_WARN("torch_rnn: a CUDA graph captures 'stepwise' kernels that have not had their first-use check. "
+               "Run the call once before the capture");
+    return {};
   }
+  const std::string fault = test();
+  return {fault, verdicts().keep(key, fault)};
+}
 
-  Problem on(const at::TensorOptions& target, Engine engine) const {
-    const auto moved = [&](const Tensor& each) {
-      return each.to(each.is_floating_point() ? target : target.dtype(at::kBool));
-    };
-    Problem copy = *this;
-    Call& to = copy.call;
-    for (Tensor* each : {&to.input, &to.mask, &to.reset, &to.zoneout_mask, &to.recurrent_mask}) *each = moved(*each);
-    for (Tensors* list : {&to.hx, &to.weights, &copy.result_grads}) std::ranges::transform(*list, list->begin(), moved);
-    to.options.backend = backend_name(engine);
-    return copy;
-  }
-
-  Tensors outcome(const Job& job) const {
-    return job.forward_and_backward([this](const Tensors& /*results*/) { return result_grads; });
-  }
-
-  Call call;
-  Tensors result_grads, expected;
-};
-
-// What went wrong, or nothing.
-std::string find_fault(const Problem& problem, const Job& job) {
-  Tensors actual;
-  std::string thrown = error_in([&] {
-    actual = problem.outcome(job);
-    for (Tensor& each : actual) each = each.cpu();
+// Calls visit(fit) for each step until that returns true, and returns whether it has.
+template <class Visit>
+bool any_fit(const Description& stack, const Tensor& input, bool allows_tf32, const Visit& visit) {
+  return std::ranges::any_of(stack.steps, [&](const auto& of_layer) {
+    return std::ranges::any_of(of_layer, [&](const auto& step) {
+      return step && visit(*cuda::persistent_fit(step, input, uses_tf32(input, allows_tf32), stack.directions));
+    });
   });
-  if (!thrown.empty()) return thrown;
-  for (size_t index = 0; index < actual.size(); ++index) {
-    const Tensor& expected = problem.expected[index];
-    const auto error = actual[index].to(at::kDouble).sub(expected).norm().div(expected.norm()).item<double>();
-    if (!(error <= tolerance_for(problem.call.input.scalar_type(), cuda::allows_tf32())))
-      return c10::str("tensor ", index, " of a small problem errs by ", error);
+}
+
+// With `recompute` the directions of a layer run one by one.
+bool ban_persistent(const cuda::Pass& pass, bool allows_tf32, const std::string& fault) {
+  bool is_new = false;
+  for (const int64_t directions : {1, 2}) {
+    const auto fit = cuda::persistent_fit(pass.step, pass.input(), allows_tf32, directions);
+    is_new |= fit->obstacle.empty() && verdicts().keep(key_of(pass.input(), allows_tf32, fit->digest), fault);
   }
+  return is_new;
+}
+
+// What has gone wrong, or nothing.
+std::string try_persistent(std::span<const cuda::Pass> directions, const cuda::Products& products) {
+  const cuda::Pass& first = directions.front();
+  const auto kernels = cuda::PersistentKernels::find(directions, products);
+  const Key key = key_of(first.input(), products.uses_tf32, "passed " + kernels->digest());
+  if (verdicts().checks && !verdicts().find(key)) {
+    if (products.gpu.is_capturing()) {
+      constexpr char kReason[] = "their first-use check cannot run during CUDA graph capture. Run the call once before it";
+      TORCH_WARN(first.title, ": this graph does not use the 'persistent' kernels, because ", kReason);
+      throw KernelFault(kReason);
+    }
+    const SelfTest test{directions, kernels->trial_steps(), kernels->trial_rows(), products.uses_tf32};
+    std::string fault = test.find_fault([&](auto small) { kernels->run(small, products, /*is_trial=*/true); });
+    if (!fault.empty()) return fault;
+    verdicts().keep(key, {});
+  }
+  kernels->run(directions, products);
   return {};
-}
-
-std::string find_fault(Engine engine, const Call& like) {
-  const bool has_heads = units_of(like).heads > 1;
-  // 72 units have several warps, members, parts and slices, and an odd slice and band at the end.
-  for (const int64_t hidden : {72, 24, 8}) {
-    // In a thread of its own, the caller's modes and hooks neither see nor change the composite engine's work.
-    const auto solve = [&] { return Problem(like.options, has_heads, hidden); };
-    const Problem problem = std::async(std::launch::async, solve).get().on(like.input.options(), engine);
-    if (engine == Engine::kStepwise) return find_fault(problem, Job(problem.call));
-    if (cuda::persistent_obstacle(problem.call) != nullptr) continue;
-    Job job(problem.call);
-    job.trial_runner = cuda::try_persistent;
-    const std::string fault = find_fault(problem, job);
-    job.trial_runner = cuda::try_persistent_team;
-    return fault.empty() ? find_fault(problem, job) : fault;
-  }
-  return "not even a small layer fits";
-}
-
-template <class Find>
-std::string fault_for(const StepKey& key, const Tensor& like, const Find& find) {
-  std::unique_lock lock(verdicts().mutex);
-  if (!verdicts().checks) return {};
-  auto& faults = verdicts().faults_of_steps;
-  if (const auto found = faults.find(key); found != faults.end()) return found->second;
-  lock.unlock();
-  if (cuda::is_traced(like) || cuda::may_be_captured(like)) return {};
-  std::string fault = find();
-  lock.lock();
-  return faults.try_emplace(key, std::move(fault)).first->second;
 }
 
 }  // namespace
 
-std::string fault_of_step(const Tensor& like, const std::string& text) {
-  const at::DeviceIndex device = like.device().index();
-  const at::ScalarType dtype = like.scalar_type(), sums = dtype == at::kDouble ? at::kDouble : at::kFloat;
-  std::string fault = fault_for({device, dtype, dtype == at::kFloat && cuda::matmul_allows_tf32(), {}}, like,
-                                [&] { return find_fault_in_precision(like); });
-  if (!fault.empty()) return fault;
-  return fault_for({device, sums, false, std::hash<std::string>()(text)}, like,
-                   [&] { return find_fault_in_step(like, text); });
+bool prove_stepwise(const Call& call) {
+  const auto [fault, is_new] = stepwise_verdict(key_of(call), call.input, [&] { return test_stepwise(call); });
+  if (is_new && !fault.empty()) {
+    TORCH_WARN(call.options.title(), ": the 'stepwise' kernels for ", dtype_name(call.input.scalar_type()),
+               " failed their first-use check on ", call.input.device(), ", and are not used: ", fault, kPleaseReport);
+  }
+  return fault.empty();
 }
 
-double tolerance_for(at::ScalarType dtype, bool allows_tf32) {
-  if (dtype == at::kBFloat16) return 0.04;
-  if (dtype == at::kHalf || (dtype == at::kFloat && allows_tf32)) return 0.008;
-  return dtype == at::kFloat ? 1e-4 : 1e-10;
+bool has_failed_stepwise(const Call& call) { return !verdicts().find(key_of(call)).value_or("").empty(); }
+
+// The step itself runs in the dtype of its sums and without TF32, since any coarser rounding would flip spikes and
+// choices. A fixed smooth step covers the precision.
+std::string fault_of_step(const Tensor& like, const std::shared_ptr<const step::Step>& step, const std::string& text) {
+  const bool allows_tf32 = cuda::matmul_allows_tf32();
+  std::string fault = stepwise_verdict(key_of(like, allows_tf32, "precision"), like, [&] {
+                        const auto smooth = std::make_shared<const step::Step>(step::parse_step(kSmoothStep));
+                        return test_stepwise({&smooth, 1}, like, allows_tf32, true);
+                      }).first;
+  const at::ScalarType sums = like.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  if (fault.empty()) {
+    fault = stepwise_verdict({like.device().index(), sums, false, "text " + std::to_string(std::hash<std::string>()(text))}, like, [&] {
+              return test_stepwise({&step, 1}, like.new_empty({0}, sums), false, false);
+            }).first;
+  }
+  return fault.empty() ? fault
+                       : c10::str("the 'stepwise' kernels for this step in ", dtype_name(like.scalar_type()),
+                                  " failed their first-use check on ", like.device(), ": ", fault, kPleaseReport);
 }
 
-std::string error_in(const std::function<void()>& trial) {
-  try {
-    trial();
-    return {};
-  } catch (const std::exception& error) {
-    std::string message = message_of(error);
-    for (const char* passing : {"out of memory", "ALLOC_FAILED", "synchronizing CUDA operation"}) {
-      if (message.find(passing) != std::string::npos) throw;
+bool has_failed_persistent(const Description& stack, const Tensor& input, bool allows_tf32) {
+  if (cuda::persistent_obstacle(input) != nullptr || cuda::is_traced(input)) return false;
+  return any_fit(stack, input, allows_tf32, [&](const cuda::PersistentFit& fit) {
+    return verdicts().find(key_of(input, allows_tf32, fit.digest)).has_value();
+  });
+}
+
+const char* persistent_obstacle(const Description& stack, const Tensor& input, bool allows_tf32) {
+  if (const char* obstacle = cuda::persistent_obstacle(input)) return obstacle;
+  if (cuda::is_traced(input)) return nullptr;  // the traced operator asks again when it runs
+  thread_local std::set<std::string> texts;
+  const char* obstacle = nullptr;
+  any_fit(stack, input, allows_tf32, [&](const cuda::PersistentFit& fit) {
+    if (!fit.obstacle.empty()) {
+      obstacle = texts.insert(fit.obstacle).first->c_str();
+    } else if (verdicts().find(key_of(input, allows_tf32, fit.digest))) {
+      obstacle = "the persistent kernels for this step failed their first-use check on this GPU";
     }
-    return message;
-  }
+    return obstacle != nullptr;
+  });
+  return obstacle;
 }
 
-bool prove(Engine engine, const Call& call) {
-  const Key key = key_of(engine, call);
-  if (const std::optional<bool> verdict = verdict_on(key)) return *verdict;
-  if (cuda::may_be_captured(call.input)) return true;
-  const std::string fault = find_fault(engine, call);
-  std::unique_lock lock(verdicts().mutex);
-  const auto [entry, is_new] = verdicts().passed.try_emplace(key, fault.empty());
-  const bool passed = entry->second;
-  lock.unlock();
-  if (is_new && !passed) {
-    TORCH_WARN(call.options.title(), ": the '", backend_name(engine), "' kernels for ",
-               dtype_name(call.input.scalar_type()), " failed their first-use check on ", call.input.device(),
-               ", and are not used: ", fault, ". Please report this, with the output of `python -m torch_rnn.check`");
+std::string persistent_digest(const Description& stack, const Tensor& input, bool allows_tf32) {
+  std::string digest;
+  any_fit(stack, input, allows_tf32, [&](const cuda::PersistentFit& fit) { return (digest += fit.digest).empty(); });
+  return digest;
+}
+
+void run_persistent(std::span<const cuda::Pass> directions, const cuda::Products& products) {
+  const cuda::Pass& first = directions.front();
+  if (!first.has_tokens()) return cuda::pass_states_through(directions);
+  std::string fault;
+  try {
+    fault = try_persistent(directions, products);
+  } catch (const cuda::codegen::Unsupported& error) {
+    fault = error.what();
+  } catch (const cuda::RuntimeError& error) {
+    if (is_passing(error)) throw;
+    fault = error.what();
   }
-  return passed;
+  if (fault.empty()) return;
+  if (ban_persistent(first, products.uses_tf32, fault)) {
+    TORCH_WARN(first.title, ": the 'persistent' kernels for ", dtype_name(first.input().scalar_type()),
+               " failed their first-use check on ", first.input().device(), ", and are not used: ", fault, kPleaseReport);
+  }
+  throw KernelFault("its kernels failed their first-use check: " + fault);
+}
+
+bool is_passing(const std::exception& error) {
+  const std::string message = message_of(error);
+  return std::ranges::any_of(std::array{"out of memory", "ALLOC_FAILED", "synchronizing CUDA operation"},
+                             [&](const char* cause) { return message.find(cause) != std::string::npos; });
 }
 
 std::string message_of(const std::exception& error) {
@@ -236,13 +280,6 @@ std::string message_of(const std::exception& error) {
   return of_torch != nullptr ? of_torch->what_without_backtrace() : error.what();
 }
 
-bool has_failed_proof(Engine engine, const Call& call) { return !verdict_on(key_of(engine, call)).value_or(true); }
-
-void restart_proofs(bool checks) {
-  const std::scoped_lock lock(verdicts().mutex);
-  verdicts().passed.clear();
-  verdicts().faults_of_steps.clear();
-  verdicts().checks = checks;
-}
+void restart_proofs(bool checks) { verdicts().restart(checks); }
 
 }  // namespace torch_rnn

@@ -311,7 +311,7 @@ class Recomputation {
   // The CPU engine asks for them only where it sees a large tensor.
   void prefer_huge_pages(at::TensorList fresh) const {
     for (const Tensor& each : fresh) {
-      if (kernels_.runner == nullptr && each.defined())
+      if (!kernels_.runner && each.defined())
         cpu::prefer_huge_pages(each.mutable_data_ptr(), static_cast<int64_t>(each.nbytes()));
     }
   }

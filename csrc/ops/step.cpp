@@ -116,10 +116,17 @@ void scan_step_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   }
 }
 
-// The backend for tensors like this one, and what keeps it from running the step, if anything.
-std::tuple<std::string, std::string> explain_step(const Tensor& like, std::string_view text) {
-  return {backend_name(cuda::is_on_gpu(like) ? Engine::kStepwise : Engine::kCpu),
-          step_obstacle(like, std::string(text))};
+// The backend for tensors like this one, and what keeps it from running the step, if anything. If `like` has the steps
+// and the rows of a call as its first two sizes, the backend is the one that has been measured for such a call.
+std::tuple<std::string, std::string> explain_step(const Tensor& like, std::string_view step, std::string_view backend,
+                                                  bool trains, bool recompute) {
+  const std::string text(step);
+  const auto stack = describe_text(text, false);
+  const StepCall call{like, text, *stack, backend};
+  auto [engine, obstacle] = choose_for_step(call);
+  if (obstacle.empty() && like.dim() > 1 && !cuda::is_traced(like))
+    engine = tuned_for_step(call, engine, like.size(0), like.size(1), trains, trains && recompute).engine;
+  return {backend_name(engine), obstacle};
 }
 
 // Exported programs store these schemas, so the rule for those of fused.cpp holds here too.
@@ -134,7 +141,7 @@ TORCH_LIBRARY_FRAGMENT(torch_rnn, library) {
   library.def(c10::str("_scan_step_and_save(", kArguments, " -> (Tensor[], Tensor[])").c_str(), tags);
   const char* backward_arguments = "Tensor?[] result_grads, Tensor[] saved, bool[] wanted, ";
   library.def(c10::str("_scan_step_backward(", backward_arguments, kArguments, " -> Tensor[]").c_str(), tags);
-  library.def("_explain_step(Tensor like, str step) -> (str, str)", explain_step);
+  library.def("_explain_step(Tensor like, str step, *, str backend='auto', bool trains=False, bool recompute=False) -> (str, str)", explain_step);
   using torch::CppFunction;
   for (const auto key : {c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::Meta}) {
     library.impl("_scan_step", torch::dispatch(key, CppFunction::makeFromBoxedFunction<scan_step>()));

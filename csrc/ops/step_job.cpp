@@ -2,34 +2,13 @@
 
 #include <ATen/ops/empty.h>
 
-#include "common/memo.h"
 #include "cuda/cudnn.h"
-#include "cuda/script.h"
-#include "cuda/stepwise.h"
 #include "ops/proof.h"
-#include "step/text.h"
 
 namespace torch_rnn {
 namespace {
 
 constexpr char kTitle[] = "Scan";
-
-struct Request {
-  std::string text;
-  bool reverse;
-
-  bool operator==(const Request&) const = default;
-  size_t hash() const { return std::hash<std::string>()(text); }
-};
-
-std::shared_ptr<const Description> describe_text(const Request& request) {
-  thread_local Memo<Request, Description> memo;
-  return memo.find(request, [&] {
-    Description description{1, 1, request.reverse};
-    description.steps[0][0] = std::make_shared<step::Step>(step::parse_step(request.text));
-    return description;
-  });
-}
 
 Tensor tensor_or_none(const c10::IValue& value) { return value.isNone() ? Tensor() : value.toTensor(); }
 
@@ -40,37 +19,20 @@ void check_count(const char* name, size_t given, size_t expected, const char* me
   TORCH_CHECK(given == expected, kTitle, ": ", name, " must hold ", expected, " (", meaning, "), got ", given);
 }
 
-std::string obstacle_on_gpu(const Tensor& like, const step::Step& step, const std::string& text) {
-  if (const char* obstacle = cuda::kernels_obstacle(like)) return obstacle;
-  if (const char* obstacle = cuda::script_obstacle(step)) return obstacle;
-  const std::string fault = fault_of_step(like, text);
-  if (fault.empty()) return {};
-  return c10::str("the 'stepwise' kernels for this step in ", dtype_name(like.scalar_type()),
-                  " failed their first-use check on ", like.device(), ": ", fault,
-                  ". Please report this, with the output of `python -m torch_rnn.check`");
+Tensors moved(Tensors tensors, at::Device device) {
+  for (Tensor& each : tensors) each = each.defined() ? each.to(device) : each;
+  return tensors;
 }
 
 }  // namespace
 
-std::string step_obstacle(const Tensor& like, const std::string& text) {
-  const auto description = describe_text({text, false});
-  if (cuda::is_on_gpu(like)) return obstacle_on_gpu(like, description->first(), text);
-  if (!like.is_cpu() && !like.is_meta()) return c10::str("no engine runs a step on ", like.device());
-  return has_fused_dtype(like) ? "" : "the fused engine takes float64, float32, float16 and bfloat16 only";
-}
-
-StepJob::StepJob(c10::ArrayRef<c10::IValue> arguments) : StepJob(arguments, nullptr) {
-  if (!cuda::is_on_gpu(operands_.input)) return;
-  const std::string obstacle = obstacle_on_gpu(operands_.input, step(), arguments[kStep].toStringRef());
-  TORCH_CHECK(obstacle.empty(), kTitle, ": the step cannot run, because ", obstacle);
-  kernels_.runner = cuda::run_step;
-}
-
-StepJob::StepJob(c10::ArrayRef<c10::IValue> arguments, cuda::LayerRunner runner)
-    : description_(describe_text({arguments[kStep].toStringRef(), arguments[kReverse].toBool()})),
+StepJob::StepJob(c10::ArrayRef<c10::IValue> arguments)
+    : description_(describe_text(arguments[kStep].toStringRef(), arguments[kReverse].toBool())),
       inputs_(arguments[kInputs].toTensorVector()),
       states_(arguments[kStates].toTensorVector()),
-      kernels_{runner, arguments[kRecompute].toBool()} {
+      text_(arguments[kStep]),
+      backend_(arguments[kBackend]),
+      recomputes_(arguments[kRecompute].toBool()) {
   operands_.hx = states_;
   operands_.weights = arguments[kWeights].toTensorVector();
   operands_.lengths = tensor_or_none(arguments[kLengths]);
@@ -86,6 +48,39 @@ StepJob::StepJob(c10::ArrayRef<c10::IValue> arguments, cuda::LayerRunner runner)
   check_others();
   check_sequence_values(operands_, kTitle, "states");
   if (!operands_.input.is_meta()) std::ranges::transform(states_, operands_.hx.begin(), as_only_scan);
+
+  const auto [engine, obstacle] = choose_for_step(call());
+  if (obstacle.empty()) by_rule_ = engine;
+  TORCH_CHECK(obstacle.empty() || call().backend == "auto", kTitle, ": backend='", call().backend, "' cannot run: ", obstacle);
+  // A cell that was fused for `persistent` alone must go on working after those kernels have failed.
+  TORCH_CHECK(obstacle.empty() || has_failed_persistent(*description_, operands_.input, cuda::matmul_allows_tf32()),
+              kTitle, ": the step cannot run, because ", obstacle);
+}
+
+OwnKernels StepJob::kernels_of(Engine engine) const {
+  return OwnKernels::of(engine, engine != Engine::kCpu && cuda::matmul_allows_tf32(), recomputes_);
+}
+
+StepJob StepJob::moved_to_cpu() const {
+  StepJob job = *this;
+  Operands& to = job.operands_;
+  for (Tensors* list : {&job.inputs_, &job.states_, &to.hx, &to.weights}) *list = moved(*list, at::kCPU);
+  for (Tensor* each : {&to.lengths, &to.mask, &to.reset, &to.sorted_indices}) *each = moved({*each}, at::kCPU).front();
+  to.input = job.inputs_.front();
+  return job;
+}
+
+// The last resort is the CPU engine, on copies.
+template <class Run>
+Tensors StepJob::on_settled_engine(bool trains, const Trial& trial, const Run& run) const {
+  if (by_rule_ == Engine::kCpu) return run(Engine::kCpu);
+  const int64_t steps = (operands_.is_packed() ? operands_.batch_sizes : operands_.input).size(0);
+  try {
+    return run(tuned_for_step(call(), by_rule_, steps, states_.front().size(0), trains, trains && recomputes_, trial).engine);
+  } catch (const KernelFault& fault) {
+    TORCH_CHECK(call().backend == "auto", kTitle, ": backend='persistent' cannot run: ", fault.what());
+    return run(by_rule_ == Engine::kStepwise ? by_rule_ : Engine::kCpu);
+  }
 }
 
 Checker StepJob::checker() const { return {kTitle, operands_.input, "inputs[0]"}; }
@@ -137,7 +132,7 @@ std::vector<Shape> StepJob::result_shapes() const {
   return shapes;
 }
 
-Shape StepJob::saved_shape() const { return kernels_.saved_shapes(operands_, *description_).front(); }
+Shape StepJob::saved_shape() const { return kernels_of(Engine::kCpu).saved_shapes(operands_, *description_).front(); }
 
 Work StepJob::work() const {
   Work work{operands_, description_, {}, {}, true, kTitle};
@@ -155,13 +150,30 @@ Tensors StepJob::as_engine_results(const Tensors& results) const {
 }
 
 Tensors StepJob::forward(Tensors* saved) const {
+  const auto trial = [&](Engine engine) {
+    Tensors kept, values = forward_on(engine, saved != nullptr ? &kept : nullptr);
+    if (saved == nullptr) return values;
+    const std::vector wanted(inputs_.size() + states_.size() + operands_.weights.size(), true);
+    std::ranges::copy(backward_on(engine, trial_gradients(values, operands_.input), kept, wanted), std::back_inserter(values));
+    return values;
+  };
+  return on_settled_engine(saved != nullptr, trial, [&](Engine engine) { return forward_on(engine, saved); });
+}
+
+Tensors StepJob::forward_on(Engine engine, Tensors* saved) const {
+  const at::Device device = operands_.input.device();
+  if (engine == Engine::kCpu && device.is_cuda()) {
+    const Tensors results = moved_to_cpu().forward_on(engine, saved);
+    if (saved != nullptr) *saved = moved(*saved, device);
+    return moved(results, device);
+  }
   const at::TensorOptions options = operands_.input.options();
   Tensors results;
   for (const Shape& shape : result_shapes()) results.push_back(at::empty_symint(shape, options));
   if (saved != nullptr) *saved = {at::empty_symint(saved_shape(), options.dtype(record_dtype(operands_)))};
   if (operands_.input.is_meta()) return results;
   const Saved kept{saved != nullptr ? saved->front() : Tensor(), {}};
-  kernels_.forward(work(), as_engine_results(results), kept);
+  kernels_of(engine).forward(work(), as_engine_results(results), kept);
   return results;
 }
 
@@ -175,7 +187,12 @@ Tensors StepJob::backward(c10::ArrayRef<c10::IValue> result_grads, const Tensors
   check.dtype({"saved", 0}, saved[0], record_dtype(operands_));
   check_count("wanted", wanted.size(), inputs_.size() + states_.size() + operands_.weights.size(),
               "a flag for each input, state and weight");
+  return on_settled_engine(true, nullptr, [&](Engine engine) { return backward_on(engine, given, saved, wanted); });
+}
 
+Tensors StepJob::backward_on(Engine engine, const Tensors& given, const Tensors& saved, const std::vector<bool>& wanted) const {
+  if (const at::Device device = operands_.input.device(); engine == Engine::kCpu && device.is_cuda())
+    return moved(moved_to_cpu().backward_on(engine, moved(given, at::kCPU), moved(saved, at::kCPU), wanted), device);
   Tensors grads, computed;  // the second lacks those that the engine does not write
   const auto allocate = [&](const Tensor& argument, bool differentiable) {
     const bool is_wanted = wanted[grads.size()];
@@ -195,7 +212,7 @@ Tensors StepJob::backward(c10::ArrayRef<c10::IValue> result_grads, const Tensors
   const auto first_state = computed.begin() + std::ssize(inputs_);
   std::transform(computed.begin() + 1, first_state + std::ssize(states_), computed.begin() + 1, as_only_scan);
   std::rotate(computed.begin() + 1, first_state, computed.end());
-  kernels_.backward(work(), {saved[0], {}}, as_engine_results(given), computed);
+  kernels_of(engine).backward(work(), {saved[0], {}}, as_engine_results(given), computed);
   return grads;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/own_kernels.h"
+#include "ops/step_backend.h"
 
 namespace torch_rnn {
 
@@ -26,17 +27,10 @@ struct StepArguments {
   };
 };
 
-// Why this step cannot run on tensors with the device and the dtype of `like`, or nothing. On a GPU it runs the
-// first-use check if that is due. Raises if the text is not sound.
-std::string step_obstacle(const Tensor& like, const std::string& text);
-
 class StepJob : StepArguments {
  public:
-  // Checks all, values included. It takes the CPU engine or `stepwise`, by the device, and raises `step_obstacle`.
+  // Checks all, values included. Raises if no engine can run it.
   explicit StepJob(c10::ArrayRef<c10::IValue> arguments);
-
-  // Takes this runner on trust, or the CPU engine if it is null.
-  StepJob(c10::ArrayRef<c10::IValue> arguments, cuda::LayerRunner runner);
 
   // Each output, and then each final state. Fills `saved` unless that is null.
   Tensors forward(Tensors* saved) const;
@@ -53,6 +47,16 @@ class StepJob : StepArguments {
   std::vector<Shape> result_shapes() const;
   Shape saved_shape() const;
   Work work() const;
+  StepCall call() const { return {operands_.input, text_.toStringRef(), *description_, backend_.toStringRef()}; }
+  OwnKernels kernels_of(Engine engine) const;
+
+  // Calls run(engine), and again with another engine if `persistent` gives up.
+  template <class Run>
+  Tensors on_settled_engine(bool trains, const Trial& trial, const Run& run) const;
+
+  Tensors forward_on(Engine engine, Tensors* saved) const;
+  Tensors backward_on(Engine engine, const Tensors& given, const Tensors& saved, const std::vector<bool>& wanted) const;
+  StepJob moved_to_cpu() const;
 
   // From the order and the shapes of the results to the engine's.
   Tensors as_engine_results(const Tensors& results) const;
@@ -60,7 +64,9 @@ class StepJob : StepArguments {
   std::shared_ptr<const Description> description_;
   Tensors inputs_, states_;
   Operands operands_;
-  OwnKernels kernels_;
+  c10::IValue text_, backend_;
+  bool recomputes_;
+  Engine by_rule_ = Engine::kCpu;
 };
 
 }  // namespace torch_rnn

@@ -1,5 +1,6 @@
 #include "ops/tuner.h"
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <bit>
@@ -9,22 +10,25 @@
 
 #include "common/option_table.h"
 #include "cuda/products.h"
+#include "cuda/runtime/disk_cache.h"
 #include "ops/proof.h"
 
 namespace torch_rnn {
 namespace {
 
-constexpr int kTimedRuns = 3;
-constexpr int kMostAttempts = 3;  // after which the fixed rule stays
+constexpr int kTimedRuns = 5;
+constexpr double kEnoughSeconds = 0.05;  // after which no further run is timed
+constexpr double kGainOverCudnn = 1.15;
+constexpr int64_t kFewestSteps = 3;  // in fewer, the weights are read too seldom to be worth keeping on the chip
 
 struct Finding {
-  std::optional<Engine> fastest;
-  int attempts = 0;
+  Engine engine;
+  bool is_measured;
 };
 
 struct Tuner {
   std::mutex mutex;  // never held during a trial
-  std::map<std::string, Finding> findings;
+  std::map<std::pair<at::DeviceIndex, std::string>, Finding> findings;
   std::function<double()> clock;
 };
 
@@ -34,22 +38,150 @@ Tuner& tuner() {
   return *instance;
 }
 
-bool is_tunable(const Call& call, Engine by_rule) {
+bool may_tune(const Tensor& input, int64_t steps) {
   const at::Context& context = at::globalContext();
-  const std::string& backend = call.options.backend;
-  return (by_rule == Engine::kCudnn || by_rule == Engine::kStepwise) && (backend == "auto" || backend == kOwnKernels) &&
-         context.benchmarkCuDNN() && !context.deterministicAlgorithms() && !context.deterministicCuDNN() &&
-         !cuda::is_traced(call.input) && call.input.numel() > 0 && cuda::has_kernels_for(call.input);
+  return steps >= kFewestSteps && input.numel() > 0 && !context.deterministicAlgorithms() &&
+         !context.deterministicCuDNN() && cuda::has_runtime();
 }
 
-// The first is the fixed rule's.
-std::vector<Engine> candidates_for(const Call& call, Engine by_rule, bool may_run) {
+// Kinds are coarse, so that a program pays for few: lengths up to 8, 32, 128 or beyond, and batches by powers of two.
+std::string kind_of(const Tunable& call, Engine by_rule) {
+  const int length = std::clamp((static_cast<int>(std::bit_width<uint64_t>(call.steps - 1)) - 2) / 2, 0, 3);
+  const auto batch = static_cast<int>(std::bit_width<uint64_t>(std::max<int64_t>(call.rows, 8) - 1));
+  std::string kind = backend_name(by_rule);
+  for (const int number : {static_cast<int>(call.input.scalar_type()), int{call.allows_tf32}, int{call.trains}, length, batch})
+    kind.append(" ").append(std::to_string(number));
+  return kind.append(" ").append(call.subject);
+}
+
+// The first is the fixed rule's. Without `may_run`, one of them may yet fail its first-use check.
+std::vector<Engine> candidates_for(const Tunable& call, Engine by_rule, bool may_run) {
   std::vector<Engine> engines{by_rule};
-  for (const Engine engine : {Engine::kStepwise, Engine::kPersistent}) {
-    if (engine != by_rule && obstacle_for(engine, call) == nullptr && (!may_run || prove(engine, call)))
-      engines.push_back(engine);
-  }
+  if (by_rule != Engine::kStepwise && call.has_stepwise(may_run)) engines.push_back(Engine::kStepwise);
+  if (persistent_obstacle(call.stack, call.input, call.allows_tf32) == nullptr) engines.push_back(Engine::kPersistent);
   return engines;
+}
+
+std::string disk_key(const Tunable& call, const std::string& kind, const std::vector<Engine>& candidates) {
+  const bool has_cudnn = call.input.is_cuda() && at::detail::getCUDAHooks().compiledWithCuDNN();
+  std::string key = c10::str("choice, ", cuda::gpu_of(call.input)->model(), ", torch ", C10_STRINGIZE(TORCH_RNN_TORCH), ", cuDNN ",
+                             has_cudnn ? at::detail::getCUDAHooks().versionCuDNN() : 0, ", ", kind);
+  for (const Engine engine : candidates) key.append(" ").append(backend_name(engine));
+  return candidates.back() == Engine::kPersistent ? key + persistent_digest(call.stack, call.input, call.allows_tf32) : key;
+}
+
+std::optional<Engine> read_choice(const std::string& key, const std::vector<Engine>& candidates) {
+  const auto found = std::ranges::find(candidates, cuda::read_cached(key).value_or(""), backend_name);
+  return found != candidates.end() ? std::optional(*found) : std::nullopt;
+}
+
+// Loose enough for rounding that has grown over a sequence, and far too tight for a wrong kernel. A tensor that is not
+// finite on the fixed rule's engine says nothing.
+bool agree(const Tensors& actual, const Tensors& expected, bool allows_tf32) {
+  return std::ranges::equal(actual, expected, [&](const Tensor& ours, const Tensor& theirs) {
+    const at::ScalarType dtype = theirs.scalar_type();
+    const bool exact = dtype == at::kDouble || (dtype == at::kFloat && !allows_tf32);
+    const double tolerance = exact ? 1e-3 : dtype == at::kBFloat16 ? 0.1 : 0.02;
+    const at::ScalarType wide = dtype == at::kDouble ? dtype : at::kFloat;
+    const Tensor truth = theirs.to(wide);
+    const auto size = truth.norm().item<double>();
+    return !std::isfinite(size) || ours.to(wide).sub(truth).norm().item<double>() <= tolerance * size;
+  });
+}
+
+// Our kernels give the same bits every time, unless they have a race that only a call of full size shows.
+bool are_identical(const Tensors& first, const Tensors& second) {
+  return std::ranges::equal(first, second, [](const Tensor& a, const Tensor& b) {
+    return a.contiguous().view(at::kByte).equal(b.contiguous().view(at::kByte));
+  });
+}
+
+class Measurement {
+ public:
+  Measurement(const Tunable& call, const Trial& trial) : call_(call), trial_(trial) {}
+
+  // Empty if the fixed rule's engine fails, which the call itself will report.
+  std::optional<Engine> fastest_of(const std::vector<Engine>& candidates) {
+    std::optional<Engine> best;
+    double least = std::numeric_limits<double>::infinity();
+    for (const Engine engine : candidates) {
+      const std::optional<double> seconds = time(engine, candidates.front());
+      is_complete &= seconds.has_value();
+      if (!seconds && !best) break;
+      if (seconds && (*seconds < least || !best)) std::tie(least, best) = std::pair(*seconds, engine);
+    }
+    return best;
+  }
+
+  bool is_complete = true;  // every candidate was timed
+
+ private:
+  double now() const {
+    cuda::gpu_of(call_.input)->wait();
+    const auto& clock = tuner().clock;
+    return clock ? clock() : std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
+
+  // Each engine's first run also warms it up.
+  std::optional<double> time(Engine engine, Engine by_rule) {
+    std::string fault;
+    try {
+      const Tensors first = trial_(engine);
+      if (engine == by_rule) {
+        if (call_.must_agree) expected_ = first;
+      } else if (call_.must_agree && !agree(first, expected_, call_.allows_tf32)) {
+        fault = c10::str("disagrees with '", backend_name(by_rule), "' on this call");
+      } else if (!are_identical(first, trial_(engine))) {
+        fault = "gave two results for this call";
+      }
+      double least = std::numeric_limits<double>::infinity(), all = 0;
+      for (int run = 0; run < kTimedRuns && all < kEnoughSeconds && fault.empty(); ++run) {
+        const double start = now();
+        trial_(engine);
+        const double seconds = now() - start;
+        least = std::min(least, seconds);
+        all += seconds;
+      }
+      if (fault.empty()) return engine == Engine::kCudnn ? least / kGainOverCudnn : least;
+    } catch (const KernelFault&) {
+      return {};
+    } catch (const std::exception& error) {
+      if (engine == by_rule || is_passing(error)) return {};
+      fault = "failed on this call (" + message_of(error) + ")";
+    }
+    TORCH_WARN(call_.title, ": the '", backend_name(engine), "' backend ", fault, ", and is not used for calls like it");
+    return {};
+  }
+
+  const Tunable& call_;
+  const Trial& trial_;
+  Tensors expected_;
+};
+
+// Empty only without a trial.
+std::optional<Finding> find_out(const Tunable& call, const std::string& kind, Engine by_rule, const Trial& trial) {
+  const c10::DeviceGuard on_device(call.input.device());
+  std::vector<Engine> candidates = candidates_for(call, by_rule, false);
+  if (candidates.size() == 1) return Finding{by_rule, false};
+  const std::string key = disk_key(call, kind, candidates);
+  if (const std::optional<Engine> stored = read_choice(key, candidates)) return Finding{*stored, true};
+  if (!trial) return {};
+  if (cuda::may_be_captured(call.input)) return Finding{by_rule, false};
+
+  Measurement measurement(call, trial);
+  const size_t count = candidates.size();
+  try {
+    candidates = candidates_for(call, by_rule, true);
+  } catch (const std::exception& error) {
+    if (!is_passing(error)) throw;
+    return Finding{by_rule, false};
+  }
+  const std::optional<Engine> fastest = measurement.fastest_of(candidates);
+  if (!measurement.is_complete || candidates.size() < count) return Finding{fastest.value_or(by_rule), fastest.has_value()};
+  // Another process, such as another rank, may have been quicker.
+  if (const std::optional<Engine> stored = read_choice(key, candidates)) return Finding{*stored, true};
+  cuda::write_cached(key, backend_name(fastest.value_or(by_rule)));
+  return Finding{fastest.value_or(by_rule), true};
 }
 
 // The call as the fused operator will see it, since `explain` comes before the masks are drawn. Any tensor stands for
@@ -59,103 +191,67 @@ Call as_measured(Call call) {
   if (options.training && options.dropout > 0 && options.num_layers > 1) call.dropout_mask = call.input;
   if (options.training && options.recurrent_dropout > 0) call.recurrent_mask = call.input;
   if (options.training && options.zoneout > 0) call.zoneout_mask = call.input;
-  call.options.backend = "auto";  // the candidates say all that matters of it
+  call.options.backend = "auto";  // the fixed rule's engine says all that matters of it
   return call;
 }
 
-std::string key_of(const Call& call, bool trains, const std::vector<Engine>& candidates) {
-  std::ostringstream key;
-  const auto add = [&key](const auto&... parts) { ((key << parts << ' '), ...); };
-  const auto size_class = [](int64_t size) { return std::bit_ceil(static_cast<uint64_t>(size)); };
-  add(call.input.device(), call.input.scalar_type(), cuda::allows_tf32(), trains, call.input.size(-1));
-  add(size_class((call.is_packed() ? call.batch_sizes : call.input).size(0)), size_class(call.hx.front().size(1)));
-  for (const Tensor& state : call.hx) add(state.size(2));
-  const Call measured = as_measured(call);
+std::string subject_of(const Call& call) {
+  std::string subject = std::to_string(call.input.size(-1));
+  for (const Tensor& state : call.hx) subject.append(" ").append(std::to_string(state.size(2)));
   for (const Argument& argument : argument_table()) {
-    if (!argument.has(kOfEngines) || !argument.is_set(measured)) continue;
+    if (!argument.has(kOfEngines) || !argument.is_set(call) || std::string_view(argument.name) == "_build") continue;
     // A rate or a bound takes the same time whatever its value.
-    const c10::IValue value = argument.get(measured);
-    add(argument.name, value.isDouble() || value.isTensor() ? c10::IValue() : value);
+    const c10::IValue value = argument.get(call);
+    subject.append(" ").append(argument.name);
+    if (value.isString() || value.isInt()) subject += value.isInt() ? std::to_string(value.toInt()) : value.toStringRef();
   }
-  for (const Engine engine : candidates) add(backend_name(engine));
-  return key.str();
-}
-
-// Loose enough for rounding that has grown over a sequence, and far too tight for a wrong kernel. NaN never agrees.
-bool agree(const Tensors& actual, const Tensors& expected) {
-  return std::ranges::equal(actual, expected, [](const Tensor& ours, const Tensor& theirs) {
-    const at::ScalarType dtype = theirs.scalar_type();
-    const bool exact = dtype == at::kDouble || (dtype == at::kFloat && !cuda::allows_tf32());
-    const double tolerance = exact ? 1e-3 : dtype == at::kBFloat16 ? 0.1 : 0.02;
-    const at::ScalarType wide = dtype == at::kDouble ? dtype : at::kFloat;
-    const Tensor truth = theirs.to(wide);
-    return ours.to(wide).sub(truth).norm().item<double>() <= tolerance * truth.norm().item<double>();
-  });
-}
-
-double best_time(Engine engine, const Trial& trial, const std::function<double()>& clock) {
-  const auto now = [&clock] {
-    cuda::launchers()->wait();
-    return clock ? clock() : std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-  };
-  double best = std::numeric_limits<double>::infinity();
-  for (int run = 0; run < kTimedRuns; ++run) {
-    const double start = now();
-    trial(engine);
-    best = std::min(best, now() - start);
-  }
-  return best;
-}
-
-// Empty if nothing can be compared: the values are not finite, or the fixed rule's engine fails, which the call
-// itself will report.
-std::optional<Engine> measure(const Call& call, const std::vector<Engine>& candidates, const Trial& trial,
-                              const std::function<double()>& clock) {
-  std::optional<Engine> best;
-  double least = std::numeric_limits<double>::infinity();
-  Tensors expected;
-  for (const Engine engine : candidates) {
-    try {
-      if (!best) expected = trial(engine);  // each engine's first run also warms it up
-      if (agree(best ? trial(engine) : expected, expected)) {
-        const double seconds = best_time(engine, trial, clock);
-        if (seconds < least) std::tie(least, best) = std::pair(seconds, engine);
-      } else if (best) {
-        TORCH_WARN(call.options.title(), ": the '", backend_name(engine), "' backend disagrees with '",
-                   backend_name(candidates.front()), "' on this call, and is not used for calls like it");
-      }
-    } catch (const std::exception& error) {
-      if (best) {
-        TORCH_WARN(call.options.title(), ": the '", backend_name(engine),
-                   "' backend failed on this call, and is not used for calls like it: ", message_of(error));
-      }
-    }
-    if (!best) break;
-  }
-  return best;
+  return subject;
 }
 
 }  // namespace
 
-Choice tuned_choice(const Call& call, bool trains, const Choice& by_rule, const Trial& trial) {
-  if (!is_tunable(call, by_rule.engine)) return by_rule;
-  const std::vector<Engine> candidates = candidates_for(call, by_rule.engine, trial != nullptr);
-  if (candidates.size() == 1) return by_rule;
-  const std::string key = key_of(call, trains, candidates);
-  constexpr const char* kReason =
-      "it was the fastest for such a call when torch.backends.cudnn.benchmark had it measured";
+Tensors trial_gradients(Tensors results, const Tensor& input) {
+  const auto tokens = static_cast<double>(c10::multiply_integers(input.sizes().slice(0, input.dim() - 1)));
+  for (Tensor& result : results) result = result.div(std::sqrt(tokens));
+  return results;
+}
+
+Choice tuned_choice(const Tunable& call, const Choice& by_rule, const Trial& trial) {
+  if (!may_tune(call.input, call.steps)) return by_rule;
+  const std::pair key(call.input.device().index(), kind_of(call, by_rule.engine));
   Tuner& state = tuner();
   std::unique_lock lock(state.mutex);
-  Finding& finding = state.findings[key];
-  const c10::DeviceGuard on_device(call.input.device());
-  if (!finding.fastest && trial && finding.attempts < kMostAttempts && !cuda::launchers()->is_capturing()) {
-    ++finding.attempts;
+  auto found = state.findings.find(key);
+  if (found == state.findings.end()) {
     lock.unlock();
-    const std::optional<Engine> measured = measure(call, candidates, trial, state.clock);
+    const std::optional<Finding> fresh = find_out(call, key.second, by_rule.engine, trial);
+    if (!fresh) return {by_rule.engine, by_rule.reason, "no such call has been timed on the other backends yet"};
     lock.lock();
-    if (!finding.fastest) finding.fastest = measured;
+    found = state.findings.try_emplace(key, *fresh).first;
   }
-  return finding.fastest ? Choice{*finding.fastest, kReason} : by_rule;
+  const auto [engine, is_measured] = found->second;
+  lock.unlock();
+  const bool has_failed = engine == Engine::kPersistent ? has_failed_persistent(call.stack, call.input, call.allows_tf32)
+                                                        : engine != by_rule.engine && !call.has_stepwise(false);
+  if (!is_measured || has_failed) return by_rule;
+  return {engine, engine == Engine::kCudnn ? "no other was measured to be clearly faster for such a call on this GPU"
+                                           : "it was measured to be the fastest for such a call on this GPU"};
+}
+
+Choice tuned_choice(const Call& call, bool trains, const Choice& by_rule, const Trial& trial) {
+  const std::string& backend = call.options.backend;
+  const bool has_choice = by_rule.engine == Engine::kCudnn || by_rule.engine == Engine::kStepwise;
+  if (!has_choice || (backend != "auto" && backend != kOwnKernels) || cuda::is_traced(call.input)) return by_rule;
+  const int64_t steps = (call.is_packed() ? call.batch_sizes : call.input).size(0);
+  if (!may_tune(call.input, steps)) return by_rule;
+  const Call measured = as_measured(call);
+  const auto stack = work_of(measured, units_of(call)).description;
+  const auto has_stepwise = [&](bool may_run) {
+    return obstacle_for(Engine::kStepwise, call) == nullptr && (!may_run || prove_stepwise(call));
+  };
+  return tuned_choice({call.options.title(), call.input, *stack, steps, call.hx.front().size(1), trains,
+                       cuda::allows_tf32(), subject_of(measured), has_stepwise, true},
+                      by_rule, trial);
 }
 
 void restart_tuner(std::function<double()> clock) {

@@ -4,7 +4,7 @@
 #include "common/option_table.h"
 #include "cuda/cudnn.h"
 #include "ops/backend.h"
-#include "ops/step_job.h"
+#include "ops/step_backend.h"
 #include "plan/core.h"
 #include "step/text.h"
 
@@ -205,9 +205,9 @@ Plan::Core::Core(EntryReader& reader, const Tensor& like, const PlanOptions& giv
   // The operator has one dtype for all, and a cell's inputs and states may not bear rounding as a layer's do.
   TORCH_CHECK_VALUE(limits.dtype == dtype(), "Plan: on a GPU a scan's dtype must be that of its step, ",
                     dtype_name(dtype()), "; convert the cell instead");
-  const std::string obstacle = step_obstacle(like, step_text_);
+  const auto [engine, obstacle] = choose_for_step({like, step_text_, *description_, "auto"});
   TORCH_CHECK(obstacle.empty(), "Plan: the step cannot run, because ", obstacle);
-  backend = backend_name(Engine::kStepwise);
+  backend = backend_name(engine);
   weights_ = copies_of(weights, dtype());
 }
 

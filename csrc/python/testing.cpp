@@ -10,7 +10,7 @@
 #include "cpu/int8_forms.h"
 #include "cpu/partition.h"
 #include "cpu/threads.h"
-#include "cuda/library.h"
+#include "cuda/persistent.h"
 #include "ops/proof.h"
 #include "ops/tuner.h"
 #include "python/bindings.h"
@@ -56,16 +56,21 @@ int choose_stages(int threads, int64_t cache_bytes, int layers, int64_t steps, i
   return cpu::choose_stages(workload_of(1, steps, rows, 4, hidden, hidden, backward), layers, threads, cache_bytes);
 }
 
-// Empty if the layer does not fit.
-py::dict choose_tiling(int processors, int shared_bytes, int64_t hidden, int64_t rows, int64_t directions, int gates,
-                       int element_bytes, bool normalizes, bool backward) {
-  using namespace py::literals;
-  const cuda::TilingProblem problem{hidden, rows, directions, gates, element_bytes, normalizes, backward};
-  const auto tiling = cuda::choose_tiling(problem, {processors, shared_bytes, true, true});
-  if (!tiling) return {};
-  return py::dict("units"_a = tiling->units, "members"_a = tiling->members, "rows"_a = tiling->rows,
-                  "teams"_a = tiling->teams, "threads"_a = tiling->threads, "cooperative"_a = tiling->cooperative,
-                  "shared_bytes"_a = tiling->shared_bytes, "passes"_a = cuda::count_passes(problem, *tiling));
+// The counts are members, group warps, split, tiles and stages.
+void force_tiling(std::optional<int> transport, const std::array<int, 5>& counts) {
+  cuda::forced_tiling().reset();
+  const auto [members, group_warps, split, tiles, stages] = counts;
+  if (transport) cuda::forced_tiling() = {static_cast<device::Transport>(*transport), members, group_warps, split, tiles, stages};
+}
+
+// With the NVRTC that torch has, whatever stands in for the GPU.
+std::pair<py::bytes, std::string> compile_with_nvrtc(const std::string& source, int architecture) {
+  cuda::Nvrtc::Binary binary;
+  {
+    const py::gil_scoped_release unlocked;
+    binary = cuda::Nvrtc(cuda::torchs_library("nvrtc")).compile(source, architecture);
+  }
+  return {binary.image, binary.log};
 }
 
 }  // namespace
@@ -77,14 +82,15 @@ void bind_test_switches(py::module_ module) {
   module.def("force_int8_form", cpu::force_int8_form, py::arg("name"));
   module.def(
       "let_cpu_stand_in_for_gpu", [](bool value) { return cuda::cpu_stands_in().exchange(value); }, py::arg("value"));
-  module.def("load_emulated_kernels", cuda::load_emulated_kernels, py::arg("path"));
+  module.def("load_emulator", cuda::load_emulator, py::arg("path"), py::arg("has_precompiled_kernels") = true);
   module.def("restart_tuner", restart_tuner, py::arg("clock"));
   module.def("restart_proofs", restart_proofs, py::arg("checks"));
   module.def("force_portable_pairs", cpu::force_portable_pairs, py::arg("forced"));
   module.def("multiplies_pairs", [] { return cpu::active_pair_kernels() != nullptr; });
   module.def("force_stages", force_stages, py::arg("stages"));
   module.def("choose_stages", choose_stages);
-  module.def("choose_tiling", choose_tiling);
+  module.def("force_tiling", force_tiling, py::arg("transport"), py::arg("counts"));
+  module.def("compile_with_nvrtc", compile_with_nvrtc, py::arg("source"), py::arg("architecture"));
   module.def("pretend_crowding", cpu::pretend_crowding, py::arg("crowded"));
   module.def("force_partition", force_partition, py::arg("counts"));
   module.def("choose_partition", choose_partition, py::arg("threads"), py::arg("cache_bytes"), py::arg("directions"),

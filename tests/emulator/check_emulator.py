@@ -18,8 +18,9 @@ def run(name, seed=0):
     )
 
 
-def test_a_correct_kernel_runs():
-    assert run("correct").stdout.split() == [str((63 - thread) ^ 1) for thread in range(64)]
+@pytest.mark.parametrize("name", ["correct", "cluster_correct"])
+def test_a_correct_kernel_runs(name):
+    assert run(name).stdout.split() == [str((63 - thread) ^ 1) for thread in range(64)]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -36,6 +37,11 @@ def test_a_correct_kernel_runs():
         ("too_many_threads", ["invalid launch configuration"]),
         ("too_many_blocks", ["too many blocks in a cooperative launch"]),
         ("wait_without_cooperation", ["waited in vain"]),
+        ("copy_without_waiting", ["still under way"]),
+        ("cluster_early_store", ["before it is known to be initialised"]),
+        ("cluster_early_read", ["race in shared memory", "read of unwritten shared memory"]),
+        ("cluster_early_reuse", ["race in shared memory"]),
+        ("cluster_early_end", ["a block ends while its stores"]),
         ("misaligned_matrices", ["misaligned access to shared memory"]),
     ],
 )
@@ -61,12 +67,12 @@ def test_the_rehearsal_of_the_gpu_check_passes_every_stage(tmp_path):
     for part in ("An emulator", ", torch 2.", "GRU | bfloat16 | training", "2 × 8 | LSTM | TF32", ", lengths |"):
         assert part in report
     assert re.search(r"persistent: [\d.]+× over 12 rows", report)
-    assert re.search(r"Grouped \| bfloat16 \| training( \| [\d.]+){5}×.*over 20 rows; the goal is 3×", report, re.S)
+    assert re.search(r"Grouped \| bfloat16 \| training( \| [\d.]+){5}×.*over 20 rows; the goal is 5×", report, re.S)
 
 
 def test_what_a_card_cannot_run_is_counted_as_skipped(tmp_path):
     status, report, counts = rehearse(tmp_path, "T4", "first_use", "persistent")
-    assert (status, counts) == (0, {"first_use": (4, 0, 5), "persistent": (0, 0, 9)}), report
+    assert (status, counts) == (0, {"first_use": (4, 0, 5), "persistent": (0, 0, 10)}), report
     assert "Skipped 1: backend='stepwise' cannot run: the CUDA kernels need sm_80 or newer for bfloat16" in report
 
 

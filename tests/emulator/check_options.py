@@ -2,48 +2,47 @@
 
 import pytest
 import torch
-from emulated import controlled, device
+from emulated import controlled, tiled
 
 import torch_rnn
 from torch_rnn.check import _cases, _layouts
 from torch_rnn.check._cases import Case
 from torch_rnn.check._comparison import PRECISIONS
 
-# The backend, the GPU, hidden units and rows. On the small GPUs a block or a team takes more than 8 rows, or two tiles.
-FORMS = {
-    "cudnn": ("cudnn", device(132, 227), 9, 3),
-    "stepwise": ("stepwise", device(132, 227), 33, 3),
-    "one block": ("persistent", device(132, 227), 33, 3),
-    "one block with many rows": ("persistent", device(1, 227), 20, 10),
-    "team": ("persistent", device(6, 12), 40, 10),
-}
+# Each has a ragged tile, padding and a second set of rows. The last has fewer owners than warps.
+TILINGS = [("block", 1, 5, 1, 1), ("cluster", 2, 3, 2, 2), ("grid", 3, 1, 1, 1), ("cluster", 4, 2, 2, 1)]
 
 
-def kernel_cases(form, cell):
-    backend, _, hidden, rows = FORMS[form]
-    for features in _cases.one_for_each_kernel(backend, cell):
-        if form != "team" or "layer_norm" not in features:
-            yield Case(backend, cell, features, hidden, rows)
+def kernel_cases(backend, cell):
+    hidden, rows = {"cudnn": (9, 3), "stepwise": (33, 3), "persistent": (33, 19)}[backend]
+    return (Case(backend, cell, features, hidden, rows) for features in _cases.one_for_each_kernel(backend, cell))
 
 
-@pytest.mark.parametrize(("form", "cell"), [(form, cell) for form in FORMS for cell in _cases.cells_of(FORMS[form][0])])
-def test_every_kernel_with_all_its_options_in_every_precision(form, cell):
-    backend, gpu, _, _ = FORMS[form]
-    gates = {"lstm": 4, "gru": 3, "rnn": 1, "indrnn": 0}[cell]
-    for case in kernel_cases(form, cell):
+@pytest.mark.parametrize(("backend", "cell"), [(each, cell) for each in ("cudnn", "stepwise") for cell in _cases.cells_of(each)])
+def test_every_kernel_with_all_its_options_in_every_precision(backend, cell):
+    for case in kernel_cases(backend, cell):
         for precision in PRECISIONS[backend]:
-            is_narrow = precision in (torch.float16, torch.bfloat16)
-            if form == "team":  # room for one member's weights, and not for the layer's
-                gpu = device(6, (2 + gates * (2 if is_narrow else 3)) + (gates > 1))
-            with controlled(device=gpu) as counts:
+            with controlled() as counts:
                 case.check("cpu", [precision])
-                assert (counts.launches > 0) == (backend != "cudnn")
-                assert (counts.mmas > 0) == (backend == "persistent" and gates > 0 and precision != torch.float32)
-                assert (counts.cooperative_launches > 0) == (form == "team" and gates > 0)
+                assert (counts.launches > 0, counts.generated_launches) == (backend != "cudnn", 0)
+
+
+@pytest.mark.parametrize("cell", _cases.CELLS)
+def test_every_step_with_all_its_options_is_generated(cell):
+    """Precisions and tilings take turns, so that the cells between them have each pair of the two."""
+    for index, case in enumerate(kernel_cases("persistent", cell)):
+        shift = _cases.CELLS.index(cell)
+        tiling, precision = TILINGS[index % 4], PRECISIONS["persistent"][(index + index // 4 + shift) % 4]
+        with tiled(*tiling), controlled() as counts:
+            case.check("cpu", [precision])
+            launches = 2 * case.options["num_layers"]
+            assert counts.generated_launches == counts.launches == launches
+            assert counts.cluster_launches == launches * (tiling[0] == "cluster" and cell != "indrnn")
+            assert counts.cooperative_launches == launches * (tiling[0] == "grid" and cell != "indrnn")
 
 
 @pytest.mark.parametrize(
-    ("backend", "cell"), [(backend, cell) for backend in PRECISIONS for cell in _cases.cells_of(backend)]
+    ("backend", "cell"), [(backend, cell) for backend in PRECISIONS for cell in _cases.cells_of(backend)[: 2 if backend == "persistent" else None]]
 )
 def test_each_option_alone(backend, cell):
     for features in [[], *([name] for name in _cases.features_of(backend, cell))]:
@@ -69,8 +68,9 @@ def test_each_option_bears_on_the_results_of_the_cases_for_the_kernels(cell):
 def test_drawn_options(backend, seed):
     cell = _cases.CELLS[seed % 4]
     case = Case(backend, cell, _cases.drawn_features(backend, cell, seed), [5, 33, 64][seed % 3], 2 + seed, seed)
-    with controlled(device=device(3, 227), seed=seed):
-        case.check("cpu", [torch.float32, [torch.float16, torch.bfloat16][seed // 4 % 2]])
+    with controlled(seed=seed):
+        precisions = [torch.float32, [torch.float16, torch.bfloat16][seed // 4 % 2]]
+        case.check("cpu", precisions if backend == "stepwise" else [precisions[seed // 8]])
 
 
 @pytest.mark.parametrize("head", _layouts.HEADS)
@@ -79,7 +79,7 @@ def test_models_with_odd_layouts(backend, head):
     models = [model for model in _layouts.models(backend) if model.head == head]
     assert len(models) == 12
     for index, model in enumerate(models):
-        with controlled(device=device(12, 10)) as counts:
+        with controlled() as counts:
             model.check("cpu", [torch.float32, torch.float16][: 1 + (index % 3 == 0)])
             assert (counts.launches > 0) == (backend != "cudnn")
 
@@ -97,13 +97,14 @@ def test_an_infinite_gradient_on_a_unit_that_zoneout_keeps_reaches_no_other(back
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("backend", ["stepwise", "persistent"])
 @pytest.mark.parametrize("activation", ["Sigmoid", "Tanh"])
-def test_the_approximate_activations_hold_on_their_whole_domain(activation):
+def test_the_approximate_activations_hold_on_their_whole_domain(activation, backend):
     sizes = torch.cat(
         [torch.logspace(-30, 1.9, 3000), torch.linspace(0.5, 0.6, 500), torch.tensor([0, 1e30, torch.inf])]
     )
     x = torch.cat([sizes, -sizes, torch.tensor([torch.nan])]).view(1, -1, 1)
-    layer = torch_rnn.IndRNN(1, 1, bias=False, activations=[activation], backend="stepwise").requires_grad_(False)
+    layer = torch_rnn.IndRNN(1, 1, bias=False, activations=[activation], backend=backend).requires_grad_(False)
     layer.weight_ih_l0.fill_(1)
     expected = getattr(torch, activation.lower())(x.double())
     # Rounding the exponent costs the sigmoid's tail a rounding for each unit of its argument.

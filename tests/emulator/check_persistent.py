@@ -1,115 +1,129 @@
-"""The persistent kernels in both forms, on the emulator."""
+"""The built-in cells on the generated kernels."""
 
 import re
+import sys
 
 import pytest
+import test_recompute
 import test_sequences
 import torch
 from cudnn_stand_ins import calls
-from emulated import controlled, device
-from hypothesis import assume, given, settings
+from emulated import CARDS, controlled, device, set_up, tiled
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from step_samples import squashed_sum, with_idle_state
-from step_texts import Step
-from support import ALL_KINDS, ROOT, assert_close, assert_identical, make, outcome, unknown_option, values
+from support import ALL_KINDS, ROOT, assert_close, assert_identical, make, outcome, values
 from test_matches_reference import Case
 
 import torch_rnn
-
-# Small enough that small layers need teams, and that teams take several tiles in turn.
-SMALL_GPU = device(processors=12, kibibytes=26)
+from torch_rnn.check._comparison import real_cpu
 
 
 def single(kind, hidden, dtype=torch.float32, **options):
     return make(kind, 3, hidden, **{"backend": "persistent", "dtype": dtype, **options})
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
-@pytest.mark.parametrize("gpu", [device(132, 227), SMALL_GPU], ids=["H100", "small"])
-@settings(max_examples=12)
-@given(data=st.data())
-def test_random_options_match_the_reference(kind, gpu, data):
-    case = Case(data.draw, kind, dtype=torch.float32, one_product=True)
-    case.layer.backend = "persistent"
-    with controlled(device=gpu) as counts:
-        assume(gpu is not SMALL_GPU or not case.layer.layer_norm or case.layer.hidden_size <= 32)
-        case.check(tolerance=2e-4)
-        assert counts.launches >= 2
-        assert counts.mmas == 0
-
-
-@pytest.mark.parametrize(
-    ("kind", "hidden", "dtype"), [("LSTM", 70, torch.bfloat16), ("GRU", 50, torch.float32), ("RNN", 130, torch.float16)]
-)
-def test_teams_give_the_same_bits_under_any_order_of_the_fibers(kind, hidden, dtype):
-    layer, x = single(kind, hidden, dtype, bidirectional=True), values(4, 11, 3, dtype=dtype)
-    results = []
-    for seed in range(3):
-        with controlled(device=device(20, 26), seed=seed) as counts:
-            results.append(outcome(layer, x))
-            assert (counts.launches, counts.cooperative_launches) == (2, 2)  # for all steps and both directions
-        assert_identical(results[-1], results[0])
+def in_float64(layer, x, **arguments):
     layer.double().backend = "composite"
-    assert_close(results[0], outcome(layer, x.detach().double().requires_grad_()), 8 * torch.finfo(dtype).eps)
+    return outcome(layer, x.detach().double().requires_grad_(), **arguments)
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+@settings(max_examples=6)
+@given(data=st.data())
+def test_random_options_match_the_reference(kind, data):
+    case = Case(data.draw, kind, dtype=torch.float32)
+    case.layer.backend = "persistent"
+    with controlled() as counts:
+        case.check(tolerance=2e-4)
+        assert counts.generated_launches == counts.launches >= 3
 
 
 @pytest.mark.parametrize(
-    ("gpu", "kind", "hidden", "rows"),
+    ("kind", "hidden", "dtype", "tiling"),
     [
-        ((132, 227), "LSTM", 1024, 2),
-        ((108, 163), "GRU", 301, 9),
-        ((28, 99), "RNN", 500, 3),
-        ((2, 99), "IndRNN", 700, 9),
-        ((1, 227), "GRU", 16, 40),
+        ("LSTM", 70, torch.bfloat16, ("cluster", 8)),
+        ("GRU", 50, torch.float32, ("grid", 7)),
+        ("RNN", 130, torch.float16, ("grid", 3, 3, 2, 2)),
+        ("GRU", 130, torch.float32, ("cluster", 2, 5, 2, 4, 2)),
+    ],
+    ids=str,
+)
+def test_teams_give_the_same_bits_under_any_order_of_the_fibers(kind, hidden, dtype, tiling):
+    """The grids have fewer teams than sets of rows."""
+    layer, x = single(kind, hidden, dtype, bidirectional=True), values(5, 35, 3, dtype=dtype)
+    results = []
+    for seed in range(2):
+        with tiled(*tiling), controlled(device=device(14, 227, 90, 8), seed=seed) as counts:
+            results.append(outcome(layer, x))
+            assert counts.launches == counts.cooperative_launches + counts.cluster_launches == 2  # for both directions
+    assert_identical(*results)
+    assert_close(results[0], in_float64(layer, x), 8 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("card", "kind", "hidden", "rows", "transport"),
+    [
+        ("H100", "LSTM", 1024, 2, "grid"),
+        ("H100", "GRU", 650, 3, "cluster"),
+        ("A100", "GRU", 301, 9, "grid"),
+        ("RTX 3060", "RNN", 500, 3, "grid"),
+        ("RTX 5090", "LSTM", 256, 1, "cluster"),
+        ("RTX 3060", "IndRNN", 700, 9, "block"),
     ],
 )
-def test_full_sizes_on_real_descriptions(gpu, kind, hidden, rows):
+def test_full_sizes_on_real_descriptions(card, kind, hidden, rows, transport):
     layer, x = single(kind, hidden, torch.float16), values(2, rows, 3, dtype=torch.float16)
-    with controlled(device=device(*gpu)):
+    with controlled(device=CARDS[card]) as counts:
         actual = outcome(layer, x)
-    layer.double().backend = "composite"
-    assert_close(actual, outcome(layer, x.detach().double().requires_grad_()), 4e-3)
+        assert (counts.cluster_launches, counts.cooperative_launches) == (2 * (transport == "cluster"), 2 * (transport == "grid"))
+    assert_close(actual, in_float64(layer, x), 4e-3)
 
 
-def barriers():
-    for path in sorted((ROOT / "csrc/cuda/kernels").iterdir()):
-        for number, line in enumerate(path.read_text().splitlines(), 1):
-            if re.search(r"\bsync_block\(", line):
-                yield path.name, number
-
-
-def run_every_kind_of_kernel():
-    for options, gpu in [
-        ({"layer_norm": True, "backend": "stepwise"}, SMALL_GPU),
-        ({"layer_norm": True}, device(1, 227)),
-        ({}, device(1, 227)),
-        ({}, SMALL_GPU),
-    ]:
-        layer, x = single("LSTM", 64, torch.float16, **options), values(4, 3, 3, dtype=torch.float16)
-        with controlled(device=gpu):
-            actual = outcome(layer, x)
+def test_float32_is_as_accurate_as_torchs_although_tensor_cores_add_toward_zero():
+    """All terms of a sum are positive, so a bias would add up."""
+    layer, x = single("RNN", 256, nonlinearity="relu", bias=False), torch.rand(3, 2, 3)
+    with torch.no_grad():
+        for each in layer.parameters():
+            each.abs_()
+        actual = layer(x)[0]
         layer.double().backend = "composite"
-        assert_close(actual, outcome(layer, x.detach().double().requires_grad_()), 2e-2)
-    step = Step()
-    step.output(step.reduce("each", "softmax", squashed_sum(step, "each", step.input(128), step.vector(1, 128)), 2))
-    arguments = with_idle_state(step).arguments(2, 1)
-    assert_close(step.scan(*arguments), step.loop(*arguments))
-    x = torch.randn(4200, 8, 9)
-    assert_identical(torch_rnn.permute(x, (0, 2, 1)), x.permute(0, 2, 1))
+        assert ((actual - layer(x.double())[0]) / actual).abs().max() < 5 * torch.finfo(torch.float32).eps
 
 
-def test_the_calls_that_show_a_missing_barrier_pass_with_all_of_them():
-    assert len(list(barriers())) >= 12
-    run_every_kind_of_kernel()
+def test_an_infinite_state_stays_infinite_in_float32():
+    layer = single("RNN", 4, nonlinearity="relu").requires_grad_(False)
+    layer.weight_hh_l0.abs_()
+    assert (layer(torch.ones(1, 1, 3), torch.full((1, 1, 4), torch.inf))[0] == torch.inf).all()
 
 
-@pytest.mark.parametrize(("file", "line"), list(barriers()))
-def test_every_barrier_is_needed(file, line):
-    with (
-        controlled(skipped_file=f"/{file}".encode(), skipped_line=line),
-        pytest.raises((AssertionError, RuntimeError), match=r"shared memory|not close|not equal"),
-    ):
-        run_every_kind_of_kernel()
+def test_directions_with_different_activations_get_a_kernel_each():
+    layer, x = single("RNN", 5, bidirectional=True, activations=["Tanh", "Softsign"]), values(4, 2, 3, dtype=torch.float32)
+    with controlled() as counts:
+        actual = outcome(layer, x)
+        assert counts.launches == 4
+    assert_close(actual, in_float64(layer, x), 1e-5)
+
+
+def test_directions_may_want_different_gradients():
+    layer, x = single("GRU", 5, bidirectional=True), torch.randn(4, 2, 3)
+    for each in (layer.weight_hh_l0, layer.bias_ih_l0_reverse, layer.weight_ih_l0_reverse):
+        each.requires_grad_(False)
+    assert_close(outcome(layer, x), in_float64(layer, x)[:2] + in_float64(layer, x)[3:], 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "sequences"), [(torch.float16, "dense"), (torch.bfloat16, "packed")])
+def test_recomputing_is_as_accurate(dtype, sequences, monkeypatch):
+    monkeypatch.setattr(test_recompute, "STEPS", test_recompute.STRETCH + 3)
+    with controlled() as counts:
+        test_recompute.test_16_bits_are_as_accurate(dtype, "both", sequences, "persistent")
+        assert counts.generated_launches == counts.launches > 8
+
+
+def test_inference_has_the_bits_of_training():
+    layer, x = single("LSTM", 200, torch.float16), values(3, 2, 3, dtype=torch.float16)
+    with torch.no_grad():
+        inferred = layer(x)
+    assert_identical(inferred, layer(x))
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
@@ -121,8 +135,7 @@ def test_nothing_to_compute_returns_the_initial_state(kind):
 def test_nan_stays_in_its_row():
     layer, x = single("GRU", 20, torch.float16), torch.randn(3, 5, 3).half()
     x[0, 2] = torch.nan
-    with controlled(device=device(1, 227)):
-        assert layer(x)[0].isnan().flatten(2).any(2).any(0).tolist() == [False, False, True, False, False]
+    assert layer(x)[0].isnan().flatten(2).any(2).any(0).tolist() == [False, False, True, False, False]
 
 
 def test_each_gradient_alone():
@@ -135,17 +148,15 @@ def test_each_gradient_alone():
 @pytest.mark.parametrize(
     ("options", "gpu", "reason"),
     [
-        ({"dtype": torch.float64}, SMALL_GPU, "float32, float16 and bfloat16 only"),
-        ({"proj_size": 2}, SMALL_GPU, "cannot take proj_size"),
-        ({"layer_norm": True}, SMALL_GPU, "layer_norm only where one block holds"),
+        ({"dtype": torch.float64}, CARDS["H100"], "float32, float16 and bfloat16 only"),
         ({}, device(3, 26), "do not fit"),
-        ({"bidirectional": True}, device(7, 26), "do not fit"),
-        ({}, device(12, 26, can_launch_teams=False), "do not fit"),
-        ({}, device(12, 26, is_sm_80=False), "sm_80"),
+        ({"bidirectional": True}, device(10, 64), "do not fit"),
+        ({}, device(108, 163, has_cooperative_launch=False), "do not fit"),
+        ({}, CARDS["T4"], "sm_80"),
     ],
 )
 def test_what_does_not_fit_is_refused_with_the_reason_and_never_starts(options, gpu, reason):
-    layer = single("LSTM", 64, **options)
+    layer = single("LSTM", 320, **options)
     x = values(2, 2, 3, dtype=layer.weight_ih_l0.dtype)
     with controlled(device=gpu) as counts:
         for call in (layer, lambda x: torch_rnn.explain(layer, x)):
@@ -154,19 +165,22 @@ def test_what_does_not_fit_is_refused_with_the_reason_and_never_starts(options, 
         assert counts.launches == 0
 
 
-def test_an_unknown_option_is_refused():
-    layer, x = single("LSTM", 16, bias=False), values(2, 2, 3, dtype=torch.float32)
-    assert torch_rnn.explain(layer, x).backend == "persistent"
-    with unknown_option():
-        assert torch_rnn.explain(single("LSTM", 16), x).backend == "persistent"
-        with pytest.raises(RuntimeError, match="the persistent kernels cannot take unknown=False"):
-            layer(x)
+def test_explain_says_why_auto_stays_on_stepwise():
+    layer, x = single("LSTM", 320, backend="auto", peephole=True), values(2, 2, 3, dtype=torch.float32)
+    with controlled(device=device(3, 26)):
+        explanation = torch_rnn.explain(layer, x)
+    assert explanation.backend == "stepwise"
+    assert "do not fit in this GPU's registers and shared memory" in explanation.reason
 
 
-def test_the_fixed_rule_does_not_take_kernels_that_no_gpu_has_run():
-    x = values(5, 2, 3, dtype=torch.float32)
-    assert torch_rnn.explain(single("GRU", 4, backend="auto"), x).backend == "cudnn"
-    assert torch_rnn.explain(single("GRU", 4, backend="auto", zoneout=0.1), x).backend == "stepwise"
+def test_it_needs_no_precompiled_kernels_and_then_takes_what_cudnn_refuses():
+    layer, x = single("GRU", 4, backend="auto", clip=2.0, batch_first=True), values(2, 5, 3, dtype=torch.float32)
+    with set_up(has_precompiled_kernels=False), controlled() as counts:
+        assert torch_rnn.explain(layer, x).backend == "persistent"
+        actual = outcome(layer, x, lengths=[5, 2])
+        assert counts.generated_launches == counts.launches == 2
+    assert torch_rnn.explain(layer, x).backend == "stepwise"  # by the fixed rule, which deterministic mode follows
+    assert_close(actual, in_float64(layer, x, lengths=[5, 2]), 1e-5)
 
 
 def test_it_compiles_into_one_graph_and_runs_forward_once():
@@ -183,8 +197,7 @@ def test_it_compiles_into_one_graph_and_runs_forward_once():
     assert calls == []
 
 
-@pytest.mark.parametrize("layer_norm", [False, True])
-@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize(("kind", "layer_norm"), [("LSTM", True), ("GRU", False), ("IndRNN", True)])
 @pytest.mark.parametrize(("first", "second"), [("stepwise", "persistent"), ("persistent", "stepwise")])
 def test_each_backend_reads_the_records_of_the_other(first, second, kind, layer_norm):
     """Only the second direction has its own activations."""
@@ -197,5 +210,28 @@ def test_each_backend_reads_the_records_of_the_other(first, second, kind, layer_
     leading = results, saved, [True] * (1 + len(arguments[1]) + len(weights))
     with controlled() as counts:
         actual = torch.ops.torch_rnn._scan_backward(*leading, *arguments, backend=second, **options)
-        assert (counts.launches == 1) == (second == "persistent")
+        assert (counts.generated_launches > 0) == (second == "persistent")
     assert_close(actual, torch.ops.torch_rnn._scan_backward(*leading, *arguments, backend="composite", **options), 2e-4)
+
+
+@pytest.mark.parametrize("cell", ["lstm", "slstm"])
+def test_the_demo_follows_the_cpu_engines_loss(cell, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import language_model
+
+    for name, size in {"WINDOW": 10, "BATCH": 8, "HIDDEN": 32, "SAMPLE_LENGTH": 2, "MOST_HELD_OUT_WINDOWS": 8}.items():
+        monkeypatch.setattr(language_model, name, size)
+
+    def loss_on(backend):
+        monkeypatch.setattr(sys, "argv", ["demo", f"--cell={cell}", "--steps=12", "--device=cpu", f"--backend={backend}"])
+        language_model.main()
+        printed = capsys.readouterr().out
+        assert f"trained on its '{backend}' backend" in printed
+        return float(re.search(r"^torch_rnn +(\d\.\d+)", printed, re.MULTILINE)[1])
+
+    with controlled() as counts:
+        loss = loss_on("persistent")
+        assert counts.generated_launches == counts.launches >= 12 * 4
+    with real_cpu():
+        assert loss == pytest.approx(loss_on("cpu"), abs=2e-4)
+    assert loss < 4.4  # it starts near 4.6

@@ -31,9 +31,3 @@ def test_auto_leaves_cudnn_for_training_only():
     with controlled() as counts:
         layer(x)[0].sum().backward()
         assert counts.launches > 0
-
-
-def test_persistent_refuses_it():
-    layer = torch_rnn.LSTM(3, 4, backend="persistent", recompute=True)
-    with pytest.raises(RuntimeError, match="the persistent kernels cannot take recompute=True"):
-        layer(torch.randn(5, 2, 3))

@@ -83,7 +83,7 @@ def test_it_runs_once_for_each_step_and_draws_no_random_numbers():
 def test_it_is_put_off_during_graph_capture_and_for_fake_tensors():
     step = lstm(3, 5)
     arguments = step.arguments(4, 2)
-    with controlled(capturing=True) as counts:
+    with controlled(capturing=True) as counts, pytest.warns(UserWarning, match="have not had their first-use check"):
         step.scan(*arguments)[0].sum().backward()
         assert (counts.launches, counts.waits) == (4 + 5, 0)
     with FakeTensorMode():
@@ -93,15 +93,16 @@ def test_it_is_put_off_during_graph_capture_and_for_fake_tensors():
 
 
 @pytest.mark.parametrize("fault", FAULTS_OF_SCANS)
-def test_after_a_fault_a_scan_warns_once_and_runs_as_the_loop(fault):
+def test_after_a_fault_a_scan_warns_once_and_runs_elsewhere(fault):
     dtype = torch.bfloat16 if "16 bits" in fault else torch.float64
     cell = CELL_FOR.get(fault, _cells.Memory)(12).to(dtype)
     x, state = as_leaves((torch.randn(3, 2, 12), tuple(torch.rand(cell.states, 2, 12))), dtype)
     layer = torch_rnn.Scan(cell)
-    with planted(fault), pytest.warns(UserWarning, match="plain Python loop.*first-use check.*errs by") as caught:
+    expected = "on 'persistent'" if dtype == torch.bfloat16 else "plain Python loop"  # those have no float64
+    with planted(fault), pytest.warns(UserWarning, match=f"{expected}.*first-use check.*errs by") as caught:
         results = [layer(x, state) for _ in range(2)]
     assert len(caught) == 1
-    assert_same_outcome(results[1], loop(cell, x, state), [x, state])
+    assert_same_outcome(results[1], loop(cell, x, state), [x, state], 0.05 if dtype == torch.bfloat16 else 1e-10)
 
 
 def test_a_fault_costs_only_the_steps_that_meet_it():
@@ -118,7 +119,7 @@ def test_a_fault_costs_only_the_steps_that_meet_it():
     [
         (next(iter(FAULTS_OF_SCANS)), {}, "failed their first-use check on cpu: tensor"),
         (None, {"fails_launches": True}, "failed their first-use check on cpu: no kernel image"),
-        (None, {"device": CARDS["uncovered"]}, "this build has no CUDA kernels for this GPU"),
+        (None, {"device": CARDS["uncovered"]}, "this build has no precompiled CUDA kernels for this GPU"),
     ],
 )
 def test_the_operator_itself_raises_as_in_an_exported_program(fault, values, message):

@@ -1,5 +1,6 @@
 """A cell that no CUDA code names: four states, and a recurrent matrix for each head."""
 
+import copy
 import warnings
 
 import pytest
@@ -96,12 +97,16 @@ def test_every_dtype(dtype):
         assert (ours - expected).norm() <= TOLERANCES[dtype] * expected.norm()
 
 
-@pytest.mark.parametrize("heads", [1, 2])
-def test_persistent_refuses_it(heads):
+@pytest.mark.parametrize(("heads", "width"), [(1, 5), (3, 7), (2, 40)])
+def test_it_is_generated_with_a_team_for_each_head(heads, width):
+    arguments = everything(heads * width)
+    expected = Problem(heads, width, **arguments)
+    problem = copy.copy(expected)
+    problem.arguments = arguments | {"recurrent_mask": arguments["recurrent_mask"].float()}
     with controlled() as counts:
-        with pytest.raises(RuntimeError, match=r"backend='persistent' cannot run: .*the persistent kernels"):
-            Problem(heads, 4).run("persistent", torch.float32)
-        assert counts.launches == 0
+        actual = problem.run("persistent", torch.float32, slice(1))
+        assert counts.generated_launches == counts.launches == 4
+    assert_close(actual, expected.run("composite", seeded=slice(1)), 1e-4)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

@@ -1,4 +1,6 @@
-"""The shipped CUDA kernels and their host code, on the emulator, under the CPU engine's tests."""
+"""The precompiled CUDA kernels and their host code, on the emulator, under the CPU engine's tests."""
+
+import re
 
 import pytest
 import test_permute
@@ -8,7 +10,9 @@ from cudnn_stand_ins import calls
 from emulated import controlled
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ALL_KINDS, Recorder, assert_close, assert_identical, make, outcome, values
+from step_samples import squashed_sum, with_idle_state
+from step_texts import Step
+from support import ALL_KINDS, ROOT, Recorder, assert_close, assert_identical, make, outcome, values
 from test_matches_reference import Case
 from test_matches_torch import check_random_layer
 
@@ -122,3 +126,38 @@ def test_a_step_takes_one_launch_for_each_product(kind, options, each):
         counts.launches = 0
         loss.backward()
         assert counts.launches == 6 * each + (kind != "IndRNN")
+
+
+def barriers():
+    for path in sorted((ROOT / "csrc/cuda/kernels").iterdir()):
+        for number, line in enumerate(path.read_text().splitlines(), 1):
+            if re.search(r"\bsync_block\(", line):
+                yield path.name, number
+
+
+def run_every_kind_of_kernel():
+    layer = make("LSTM", 3, 64, dtype=torch.float16, layer_norm=True, backend="stepwise")
+    x = values(4, 3, 3, dtype=torch.float16)
+    actual = outcome(layer, x)
+    layer.double().backend = "composite"
+    assert_close(actual, outcome(layer, x.detach().double().requires_grad_()), 2e-2)
+    step = Step()
+    step.output(step.reduce("each", "softmax", squashed_sum(step, "each", step.input(128), step.vector(1, 128)), 2))
+    arguments = with_idle_state(step).arguments(2, 1)
+    assert_close(step.scan(*arguments), step.loop(*arguments))
+    x = torch.randn(4200, 8, 9)
+    assert_identical(torch_rnn.permute(x, (0, 2, 1)), x.permute(0, 2, 1))
+
+
+def test_the_calls_that_show_a_missing_barrier_pass_with_all_of_them():
+    assert len(list(barriers())) >= 6
+    run_every_kind_of_kernel()
+
+
+@pytest.mark.parametrize(("file", "line"), list(barriers()))
+def test_every_barrier_is_needed(file, line):
+    with (
+        controlled(skipped_file=f"/{file}".encode(), skipped_line=line),
+        pytest.raises((AssertionError, RuntimeError), match=r"shared memory|not close|not equal"),
+    ):
+        run_every_kind_of_kernel()

@@ -1,36 +1,45 @@
-"""`auto` under torch.backends.cudnn.benchmark. The clock runs on what the backends do, at prices that a test sets."""
+"""`auto` measures. The clock runs on what the backends do, at prices that a test sets."""
+
+import warnings
 
 import pytest
 import torch
 from cudnn_stand_ins import calls
-from emulated import controlled, controls, device
-from support import assert_close, assert_identical, make, outcome, values
+from emulated import CARDS, controlled, controls, set_up
+from support import assert_identical, make, outcome, values
 
 import torch_rnn
+from torch_rnn.check import _cells
 
-PRICES = {"cudnn": (0, 1, 0), "stepwise": (1e6, 1, 1e6), "persistent": (1e6, 1, 0)}  # of a cuDNN call, a launch, an mma
+# Of a call of cuDNN, a precompiled launch and a generated one.
+PRICES = {"cudnn": (1, 9, 9), "stepwise": (1e3, 1, 1e3), "persistent": (9, 9, 1)}
 
 
 class Clock:
-    def __init__(self, fastest):
-        self.prices, self.readings = PRICES[fastest], 0
+    def __init__(self, prices):
+        self.prices, self.readings = prices, 0
 
     def __call__(self):
         self.readings += 1
-        return sum(
-            price * count
-            for price, count in zip(self.prices, (len(calls), controls.launches, controls.mmas), strict=True)
-        )
+        counts = len([each for each in calls if each[0] != "flatten"]), precompiled_launches(), controls.generated_launches
+        return sum(price * count for price, count in zip(self.prices, counts, strict=True))
+
+
+def precompiled_launches():
+    return controls.launches - controls.generated_launches
 
 
 @pytest.fixture
-def tuning(monkeypatch):
-    def start(fastest):
-        torch_rnn._C._testing.restart_tuner(clock := Clock(fastest))
+def tuning(monkeypatch, tmp_path_factory):
+    """Starts a process anew, on a machine that is new too unless it `remembers`."""
+
+    def start(fastest, remembers=False):
+        if not remembers:
+            monkeypatch.setenv("TORCH_RNN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        torch_rnn._C._testing.restart_tuner(clock := Clock(PRICES.get(fastest, fastest)))
         return clock
 
     torch.use_deterministic_algorithms(False)
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     yield start
     torch_rnn._C._testing.restart_tuner(None)
 
@@ -47,7 +56,7 @@ def backend_that_runs(layer, x):
     calls.clear()
     with controlled() as counts:
         outcome(layer, x) if torch.is_grad_enabled() else layer(x)
-        ran = {"cudnn": calls, "persistent": counts.mmas, "stepwise": counts.launches > 3}
+        ran = {"cudnn": calls, "persistent": counts.generated_launches, "stepwise": precompiled_launches()}
     (name,) = (name for name, has_run in ran.items() if has_run)
     return name
 
@@ -57,7 +66,7 @@ def backend_that_runs(layer, x):
 def test_the_fastest_is_measured_once_and_kept(tuning, fastest, trains):
     clock, layer, x = tuning(fastest), lstm(), sequence()
     with torch.set_grad_enabled(trains):
-        assert torch_rnn.explain(layer, x).reason == "cuDNN takes this call"
+        assert torch_rnn.explain(layer, x).reason.startswith("cuDNN takes this call, and no such call has been timed")
         assert clock.readings == 0
         with controlled() as counts:
             first = layer(x)
@@ -71,7 +80,37 @@ def test_the_fastest_is_measured_once_and_kept(tuning, fastest, trains):
         assert_identical(first, layer(x))
 
 
-def test_a_size_class_and_a_configuration_have_their_own_result(tuning):
+@pytest.mark.parametrize(("gain", "chosen"), [(1.14, "cudnn"), (1.16, "persistent")])
+@torch.no_grad()
+def test_it_leaves_cudnn_only_for_a_clear_gain(tuning, gain, chosen):
+    tuning((gain, 9, 1))
+    lstm()(sequence())
+    assert backend_that_runs(lstm(), sequence()) == chosen
+
+
+def test_a_later_process_has_the_choice_from_the_disk_unless_its_card_is_another(tuning):
+    tuning("persistent")
+    layer, x = lstm(), sequence()
+    first = outcome(layer, x)
+    clock = tuning("cudnn", remembers=True)
+    assert torch_rnn.explain(layer, x).backend == "persistent"
+    assert_identical(outcome(layer, x), first)
+    assert clock.readings == 0
+    tuning("cudnn", remembers=True)
+    with controlled(device=CARDS["A100"]):
+        layer(x)
+        assert backend_that_runs(layer, x) == "cudnn"
+
+
+def test_a_kind_keeps_its_backend_whatever_another_process_stores(tuning, monkeypatch, tmp_path):
+    tuning("persistent")
+    layer, x = lstm(), sequence()
+    layer(x)
+    monkeypatch.setenv("TORCH_RNN_CACHE_DIR", str(tmp_path))
+    assert backend_that_runs(layer, x) == "persistent"
+
+
+def test_kinds_are_coarse(tuning):
     clock = tuning("persistent")
 
     def measures(layer, x, **arguments):
@@ -82,15 +121,17 @@ def test_a_size_class_and_a_configuration_have_their_own_result(tuning):
     assert measures(lstm(), sequence(5, 3))
     assert not measures(lstm(), sequence(8, 4))
     assert measures(lstm(), sequence(9, 4))
-    assert measures(lstm(), sequence(8, 5))
+    assert not measures(lstm(), sequence(32, 8))
+    assert measures(lstm(), sequence(8, 9))
+    assert not measures(lstm(), sequence(2, 40))  # a step or two stay on cuDNN
     assert measures(lstm(bidirectional=True), sequence())
     assert measures(lstm(), sequence(), lengths=[1, 2, 6])
     assert measures(lstm().float(), sequence().float())
     assert measures(lstm(clip=1.0), sequence())
     assert not measures(lstm(clip=2.0), sequence())
     assert measures(lstm(clip=1.0, peephole=True), sequence())
-    assert not measures(lstm(proj_size=2, zoneout=0.1), sequence())  # only one backend can run it
-    assert not measures(lstm(backend="stepwise"), sequence(1, 1))
+    assert not measures(lstm(zoneout=0.1).double(), sequence().double())  # only one backend can run it
+    assert not measures(lstm(backend="stepwise"), sequence(9, 30))
 
 
 def test_measuring_leaves_the_random_generator_and_the_gradients_alone(tuning):
@@ -110,9 +151,8 @@ def test_a_backend_that_disagrees_is_not_kept(tuning):
     layer, x = lstm(), sequence()
     with controlled(spoils_mma=True), pytest.warns(UserWarning, match="'persistent' backend disagrees with 'cudnn'"):
         actual = outcome(layer, x)
-    assert backend_that_runs(layer, x) == "stepwise"
-    layer.backend = "cudnn"
-    assert_close(actual, outcome(layer, x), 1e-2)
+    assert backend_that_runs(layer, x) == "cudnn"
+    assert_identical(actual, outcome(layer, x))
 
 
 def test_a_backend_that_throws_is_dropped_with_a_warning(tuning):
@@ -120,7 +160,7 @@ def test_a_backend_that_throws_is_dropped_with_a_warning(tuning):
     layer, x = lstm(), sequence()
     with (
         controlled(fails_launches=True),
-        pytest.warns(UserWarning, match="backend failed on this call.*no kernel") as caught,
+        pytest.warns(UserWarning, match="no kernel image") as caught,
     ):
         actual = outcome(layer, x)
     assert ["stepwise" in str(each.message) for each in caught] == [True, False]
@@ -129,45 +169,68 @@ def test_a_backend_that_throws_is_dropped_with_a_warning(tuning):
 
 
 @torch.no_grad()
-def test_nan_decides_nothing(tuning):
+def test_values_that_are_not_finite_are_measured_like_any(tuning):
     tuning("persistent")
     layer, x = lstm(), sequence()
     assert layer(x * torch.nan)[0].isnan().all()
-    layer(x)
     assert backend_that_runs(layer, x) == "persistent"
 
 
-@torch.no_grad()
-def test_values_that_are_never_finite_are_not_measured_for_ever(tuning):
+def test_a_gpu_without_our_kernels_keeps_to_the_other_backends(tuning):
     tuning("persistent")
-    layer, x = lstm(), sequence() * torch.nan
-    for _ in range(3):
-        layer(x)
-    calls.clear()
-    layer(x)
-    assert len(calls) == 1
-
-
-def test_a_gpu_that_the_build_does_not_cover_keeps_to_the_other_backends(tuning):
-    tuning("persistent")
-    with controlled(device=device(40, 64, has_kernels=False)):
+    with controlled(device=CARDS["uncovered"]):
         assert backend_that_runs(lstm(), sequence()) == "cudnn"
         explanation = torch_rnn.explain(lstm(zoneout=0.1), sequence())
     assert explanation.backend == "composite"
     assert "TORCH_CUDA_ARCH_LIST" in explanation.reason
 
 
+def test_an_install_without_nvcc_measures_too(tuning):
+    tuning("persistent")
+    with set_up(has_precompiled_kernels=False):
+        lstm()(sequence())
+        assert backend_that_runs(lstm(), sequence()) == "persistent"
+
+
 def test_graph_capture_measures_nothing_but_uses_what_is_known(tuning):
     clock, layer, x = tuning("persistent"), lstm(), sequence()
     with controlled(capturing=True):
         assert backend_that_runs(layer, x) == "cudnn"
+    assert backend_that_runs(layer, x) == "cudnn"  # as the graph has it
     assert clock.readings == 0
-    layer(x)
+    layer(x := sequence(9))
     with controlled(capturing=True):
         assert backend_that_runs(layer, x) == "persistent"
 
 
-@pytest.mark.parametrize("switch", ["algorithms", "deterministic", "benchmark"])
+def test_a_graph_gets_no_kernel_that_this_process_has_not_checked(tuning):
+    tuning("persistent")
+    layer, x = lstm().requires_grad_(False), sequence().detach()
+    layer(x)
+    tuning("persistent", remembers=True)
+    torch_rnn._C._testing.restart_proofs(checks=True)
+    with controlled(capturing=True), pytest.warns(UserWarning, match="Run the call once before"), torch.no_grad():
+        assert backend_that_runs(layer, x) == "cudnn"
+
+
+@pytest.mark.parametrize("fastest", ["stepwise", "persistent"])
+def test_a_scan_is_measured_too(tuning, fastest):
+    torch_rnn._C._testing.restart_proofs(checks=True)
+    clock, layer = tuning(fastest), torch_rnn.Scan(_cells.Memory(8))
+    x, state = torch.randn(6, 3, 8), tuple(torch.rand(2, 3, 8))
+    assert torch_rnn.explain(layer, x, state).backend == "stepwise"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        layer(x, state)
+    readings = clock.readings
+    assert torch_rnn.explain(layer, x, state).backend == fastest
+    with controlled() as counts:
+        layer(x, state)[0].sum().backward()
+        assert counts.generated_launches == counts.launches * (fastest == "persistent")
+    assert clock.readings == readings > 0
+
+
+@pytest.mark.parametrize("switch", ["algorithms", "deterministic"])
 def test_deterministic_mode_follows_the_fixed_rule(tuning, monkeypatch, switch):
     clock, layer, x = tuning("persistent"), lstm(), sequence()
     layer(x)
@@ -175,7 +238,7 @@ def test_deterministic_mode_follows_the_fixed_rule(tuning, monkeypatch, switch):
     if switch == "algorithms":
         torch.use_deterministic_algorithms(True)
     else:
-        monkeypatch.setattr(torch.backends.cudnn, switch, switch == "deterministic")
+        monkeypatch.setattr(torch.backends.cudnn, switch, True)
     assert backend_that_runs(layer, x) == backend_that_runs(layer, sequence(20)) == "cudnn"
     assert clock.readings == readings
 

@@ -3,10 +3,13 @@
 #include <cstdio>
 #include <cute/tensor.hpp>
 
+#include "cuda/device/arguments.h"
 #include "hardware.h"
 
 namespace torch_rnn::cuda {
 namespace {
+
+using device::Math;
 
 struct Tally {
   int compared, wrong;
@@ -22,15 +25,15 @@ float number_at(int position) { return static_cast<float>((position + 3) * (posi
 
 // CuTe maps a lane and an element to a position in a column-major matrix.
 template <Math kMath, int kRegisters, class Layout>
-Fragment<kRegisters> fragment_of(Layout layout, int first_position) {
-  Fragment<kRegisters> fragment{};
+device::Words<kRegisters> fragment_of(Layout layout, int first_position) {
+  device::Words<kRegisters> fragment{};
   for (int element = 0; element < cute::size<1>(layout); ++element) {
     const float value = number_at(first_position + layout(thread_index(), element));
     if constexpr (kMath == Math::kTf32) {
-      fragment.registers[element] = to_tf32(value);
+      fragment.at[element] = emulator::to_tf32(value);
     } else {
       const uint32_t bits = kMath == Math::kFloat16 ? to_float16(value) : to_bfloat16(value);
-      fragment.registers[element / 2] |= bits << (element % 2 * 16);
+      fragment.at[element / 2] |= bits << (element % 2 * 16);
     }
   }
   return fragment;
@@ -43,8 +46,8 @@ void check_mma(Tally* tally) {
   const typename Traits::CLayout place;
   float sums[4];
   for (int element = 0; element < 4; ++element) sums[element] = number_at(place(thread_index(), element));
-  mma<kMath>(sums, fragment_of<kMath, 4>(typename Traits::ALayout{}, 0),
-             fragment_of<kMath, 2>(typename Traits::BLayout{}, kFirstOfB));
+  const auto b = fragment_of<kMath, 2>(typename Traits::BLayout{}, kFirstOfB);
+  emulator::mma(static_cast<int>(kMath), sums, fragment_of<kMath, 4>(typename Traits::ALayout{}, 0).at, b.at[0], b.at[1]);
   for (int element = 0; element < 4; ++element) {
     const int position = place(thread_index(), element);
     float expected = number_at(position);
@@ -55,16 +58,17 @@ void check_mma(Tally* tally) {
 }
 
 // CuTe numbers the bits of the matrices. Each 16 of them hold their own number here.
-template <int kMatrices, class Instruction>
+template <bool kTransposes, class Instruction>
 void check_ldmatrix(Tally* tally) {
   const typename cute::Copy_Traits<Instruction>::SrcLayout source;
   const typename cute::Copy_Traits<Instruction>::DstLayout target;
   const int lane = thread_index(), row = kWarp - 1 - lane;  // so that the addresses matter
   for (int half = 0; half < 8; ++half) store_shared<uint16_t>(row * 8 + half, source(lane, half * 16) / 16);
   sync_block();
-  const Fragment<kMatrices> fragment = load_matrices<kMatrices>(row * 16);
-  for (int half = 0; half < 2 * kMatrices; ++half)
-    tally->add(static_cast<uint16_t>(fragment.registers[half / 2] >> (half % 2 * 16)) == target(lane, half * 16) / 16);
+  device::Words<4> fragment{};
+  emulator::load_matrices(row * 16, kTransposes, fragment.at);
+  for (int half = 0; half < 8; ++half)
+    tally->add(static_cast<uint16_t>(fragment.at[half / 2] >> (half % 2 * 16)) == target(lane, half * 16) / 16);
 }
 
 }  // namespace
@@ -76,7 +80,7 @@ int main() {  // NOLINT(bugprone-exception-escape)
   for (const auto kernel : {check_mma<Math::kFloat16, cute::SM80_16x8x16_F32F16F16F32_TN>,
                             check_mma<Math::kBFloat16, cute::SM80_16x8x16_F32BF16BF16F32_TN>,
                             check_mma<Math::kTf32, cute::SM80_16x8x8_F32TF32TF32F32_TN>,
-                            check_ldmatrix<2, cute::SM75_U32x2_LDSM_N>, check_ldmatrix<4, cute::SM75_U32x4_LDSM_N>}) {
+                            check_ldmatrix<false, cute::SM75_U32x4_LDSM_N>, check_ldmatrix<true, cute::SM75_U16x8_LDSM_T>}) {
     launch(kernel, {1, 1, kWarp, kWarp * 16}, &tally);
   }
   std::printf("%d %d\n", tally.compared, tally.wrong);

@@ -1,66 +1,144 @@
-"""The emulator's library, and the switches and counters of `Controls` in hardware.h."""
+"""The emulator's libraries, and the switches and counters of `Controls` in launch.h."""
 
 import contextlib
 import ctypes
 import os
+import tempfile
+import zlib
 
+import host_compiler
 from support import ROOT
+
+from torch_rnn import _C
 
 FLAVOUR = "sanitized" if "asan" in os.environ.get("LD_PRELOAD", "") else "plain"
 LIBRARY = str(ROOT / "build/emulator" / FLAVOUR / "libtorch_rnn_cuda.so")
-COUNTERS = ("launches", "cooperative_launches", "mmas", "waits", "small_launches", "blas_setups", "products")
+COUNTERS = ("launches", "cooperative_launches", "cluster_launches", "mmas", "waits", "small_launches")
+COUNTERS += ("generated_launches", "compilations", "blas_setups", "products")
+TRANSPORTS = ("block", "cluster", "grid")
+
+_Texts = ctypes.POINTER(ctypes.c_char_p)
+_Compile = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, _Texts, _Texts)
 
 
-class Device(ctypes.Structure):
+class Card(ctypes.Structure):
     _fields_ = (
-        ("processors", ctypes.c_int),
-        ("shared_bytes", ctypes.c_int),
-        ("has_tensor_cores", ctypes.c_bool),
-        ("can_launch_teams", ctypes.c_bool),
+        *((name, ctypes.c_int) for name in ("architecture", "processors", "shared_bytes", "largest_cluster")),
+        ("has_cooperative_launch", ctypes.c_bool),
         ("has_kernels", ctypes.c_bool),
-        ("has_bfloat16", ctypes.c_bool),
-        ("workspace_bytes", ctypes.c_int),
-        ("patience", ctypes.c_int),
     )
 
 
 class Controls(ctypes.Structure):
     _fields_ = (
-        ("device", Device),
+        ("device", Card),
         ("seed", ctypes.c_int),
-        ("capturing", ctypes.c_bool),
-        ("spoils_mma", ctypes.c_bool),
-        ("fails_launches", ctypes.c_bool),
+        *((name, ctypes.c_bool) for name in ("capturing", "spoils_mma", "fails_launches", "skips_work")),
         ("skipped_file", ctypes.c_char_p),
         ("skipped_line", ctypes.c_int),
         ("planted_fault", ctypes.c_int),
+        ("compile", _Compile),
+        ("compiler_version", ctypes.c_int),
         *((name, ctypes.c_int64) for name in COUNTERS),
     )
 
 
-def device(processors, kibibytes, is_sm_80=True, can_launch_teams=True, has_kernels=True):
-    return Device(processors, kibibytes << 10, is_sm_80, can_launch_teams, has_kernels, is_sm_80, 256, 1 << 12)
+def device(processors, kibibytes, architecture=80, largest_cluster=1, has_cooperative_launch=True, has_kernels=True):
+    return Card(architecture, processors, kibibytes << 10, largest_cluster, has_cooperative_launch, has_kernels)
 
 
-CARDS = {"H100": device(132, 227), "T4": device(40, 64, is_sm_80=False), "uncovered": device(40, 64, has_kernels=False)}
+CARDS = {
+    "H100": device(132, 227, 90, largest_cluster=16),
+    "A100": device(108, 163),
+    "RTX 3060": device(28, 99, 86),
+    "RTX 5090": device(170, 99, 120, largest_cluster=8),
+    "T4": device(40, 64, 75),
+    "uncovered": device(40, 64, 75, has_kernels=False),
+}
+
+# Generated kernels find the emulator among the global symbols.
+_find = ctypes.CDLL(str(ROOT / "build/emulator" / FLAVOUR / "libemulator.so"), ctypes.RTLD_GLOBAL).emulator_controls
+_find.restype = ctypes.POINTER(Controls)
+controls = _find().contents
+
+# What the emulator compiles and measures is of no use to a GPU.
+_cache = tempfile.TemporaryDirectory(prefix="torch_rnn-emulated-")
+os.environ["TORCH_RNN_CACHE_DIR"] = _cache.name
 
 
-def controls_of(library):
-    find = ctypes.CDLL(str(library)).emulator_controls
-    find.restype = ctypes.POINTER(Controls)
-    return find().contents
+class Setup:
+    library, has_precompiled_kernels = LIBRARY, True
+    compile = staticmethod(lambda files: host_compiler.compiled(files, FLAVOUR == "sanitized"))
+    result = None
 
 
-controls = controls_of(LIBRARY)
+@_Compile
+def _compile(source, count, names, headers):
+    files = {"kernel.cu": source.decode()} | {names[each].decode(): headers[each].decode() for each in range(count)}
+    try:
+        result = Setup.compile(files)
+    except Exception as error:  # which cannot pass through C++
+        result = repr(error)
+    Setup.result = ctypes.create_string_buffer(result.encode())
+    return ctypes.addressof(Setup.result)
+
+
+controls.compile = _compile
+
+
+def restart():
+    """The library sees a new GPU, and has loaded no kernel on it."""
+    _C._testing.load_emulator(Setup.library, Setup.has_precompiled_kernels)
 
 
 @contextlib.contextmanager
-def controlled(controls=controls, **values):
+def controlled(**values):
     """Within this the counters start at zero, and these fields have other values."""
     before = Controls.from_buffer_copy(controls)
+    is_new_gpu = not {"device", "compiler_version"}.isdisjoint(values)
     for name, value in (dict.fromkeys(COUNTERS, 0) | values).items():
         setattr(controls, name, value)
     try:
+        if is_new_gpu:
+            restart()
         yield controls
     finally:
         ctypes.pointer(controls)[0] = before
+        if is_new_gpu:
+            restart()
+
+
+@contextlib.contextmanager
+def set_up(**values):
+    """Within this, these fields of `Setup` have other values."""
+    before = {name: getattr(Setup, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(Setup, name, value)
+        restart()
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(Setup, name, value)
+        restart()
+
+
+@contextlib.contextmanager
+def compiling(name, compile, **values):
+    """Like `controlled`, with a compiler of this name. It gets the files, and the usual compiler."""
+    usual = Setup.compile
+    with (
+        set_up(compile=lambda files: compile(files, usual)),
+        controlled(compiler_version=zlib.crc32(name.encode()) >> 1, **values) as counts,
+    ):
+        yield counts
+
+
+@contextlib.contextmanager
+def tiled(transport, members=0, group_warps=0, split=0, tiles=0, stages=0):
+    """Kernels with products have a tiling like this one. Counts that are 0 are chosen as usual."""
+    _C._testing.force_tiling(TRANSPORTS.index(transport), [members, group_warps, split, tiles, stages])
+    try:
+        yield
+    finally:
+        _C._testing.force_tiling(None, [0] * 5)

@@ -1,4 +1,4 @@
-// Runs the small kernel that its argument names. All but the first have a fault that the emulator must report.
+// Runs the small kernel that its argument names. All but the correct ones have a fault that the emulator must report.
 #include <cstdio>
 #include <map>
 #include <stdexcept>
@@ -37,17 +37,45 @@ void shuffle_in_a_branch(int* output) {
 // Each block waits for both. They are sure to meet only in a cooperative launch.
 void meet_other_block(int* output) {
   if (thread_index() > 0) return;
-  auto* words = reinterpret_cast<uint32_t*>(output);
-  store_word(words + block_x(), 1);
-  for (int tries = 0; load_words(words).words[1 - block_x()] == 0; ++tries) {
-    if (tries == emulator::controls().device.patience) abort_for_silent_block();
-    let_other_blocks_run();
+  auto* words = reinterpret_cast<unsigned long long*>(output);
+  emulator::store_global(words + block_x(), 1);
+  for (int tries = 0; words[1 - block_x()] == 0; ++tries) {
+    if (tries == 1000) emulator::fail("a block waited in vain for another");
+    emulator::let_other_blocks_run();
   }
+}
+
+enum Lapse : uint8_t { kNone, kEarlyStore, kEarlyRead, kEarlyReuse, kEarlyEnd };
+
+// The blocks of a cluster send each other the values of `reverse`, twice.
+template <Lapse kLapse>
+void reverse_in_cluster(int* output) {
+  const int thread = thread_index(), value = thread ^ 1;
+  for (int barrier = 0; barrier < 16 && thread == 0; barrier += 8) {
+    emulator::init_barrier(barrier);
+    emulator::expect_bytes(barrier, kThreads * sizeof(int));
+  }
+  if (kLapse != kEarlyStore) emulator::sync_cluster();
+  for (int round = 0; round < 2; ++round) {
+    const int first = 4 + (kLapse == kEarlyReuse ? 0 : round * kThreads);
+    emulator::store_remote(1 - static_cast<int>(block_x()), 4 * (first + thread), 8 * round, &value, sizeof(int));
+    while (kLapse != kEarlyRead && !emulator::has_phase_ended(8 * round, 0)) emulator::let_other_blocks_run();
+    output[thread] = load_shared<int>(first + kThreads - 1 - thread);
+  }
+  if (kLapse != kEarlyEnd) emulator::sync_cluster();
+}
+
+void copy_without_waiting(int* output) {
+  emulator::copy_async(4 * thread_index(), 1);
+  emulator::commit_copies();
+  emulator::wait_for_copies(1);
+  *output = load_shared<int>(thread_index());
 }
 
 void misaligned_matrices(int* output) {
   reverse<true, 1, 0, 0>(output);
-  load_matrices<2>(4);
+  unsigned words[4];
+  emulator::load_matrices(4, true, words);
 }
 
 void run(const std::string& name) {
@@ -56,7 +84,7 @@ void run(const std::string& name) {
       {"missing_barrier", reverse<false, 1, 0, 0>},
       {"reuse_without_barrier", reuse_without_barrier},
       {"unwritten", reverse<true, 0, 0, 0>},
-      {"shared_overrun", reverse<true, 1, 1, 0>},
+      {"shared_overrun", reverse<true, 1, 2 * kThreads, 0>},
       {"global_overrun", reverse<true, 1, 0, 1>},
       {"barrier_in_a_branch", barrier_in_a_branch},
       {"shuffle_in_a_branch", shuffle_in_a_branch},
@@ -64,11 +92,18 @@ void run(const std::string& name) {
       {"too_many_blocks", barrier_in_a_branch},
       {"wait_without_cooperation", meet_other_block},
       {"misaligned_matrices", misaligned_matrices},
+      {"copy_without_waiting", copy_without_waiting},
+      {"cluster_correct", reverse_in_cluster<kNone>},
+      {"cluster_early_store", reverse_in_cluster<kEarlyStore>},
+      {"cluster_early_read", reverse_in_cluster<kEarlyRead>},
+      {"cluster_early_reuse", reverse_in_cluster<kEarlyReuse>},
+      {"cluster_early_end", reverse_in_cluster<kEarlyEnd>},
   };
   std::vector<int> output(kThreads);
   const bool crowded = name == "too_many_blocks";
-  const Grid grid{crowded ? 133 : 2, 1, name == "too_many_threads" ? 2048 : kThreads, kThreads * sizeof(int), crowded};
-  launch(kernels.at(name), grid, output.data());
+  const emulator::Launch launch{{crowded ? 133 : 2, 1, 1}, name == "too_many_threads" ? 2048 : kThreads,
+                                (4 + 2 * kThreads) * sizeof(int), name.starts_with("cluster") ? 2 : 1, crowded};
+  emulator::run(launch, [&] { kernels.at(name)(output.data()); }, false);
   for (const int value : output) std::printf("%d ", value);
 }
 

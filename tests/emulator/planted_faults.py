@@ -1,4 +1,4 @@
-"""A build of the emulator whose kernels have small faults. `Controls.planted_fault` switches one on."""
+"""Kernels with small faults: a second build of the precompiled ones, and changes to generated source."""
 
 import contextlib
 import functools
@@ -7,36 +7,12 @@ from pathlib import Path
 
 import emulated
 
-import torch_rnn
 from build_support import cuda, ninja
 
 DIRECTORY = Path("build/emulator/faulty")
 
 # The file, an expression in it, and what that becomes.
 FAULTS = {
-    "a reset leaves c alone": ("resident_forward.h", "cut ? 0 : new_c", "new_c"),
-    "a reset leaves the gradient of c alone": ("resident_backward.h", "h = c = 0", "h = 0"),
-    "a skipped step changes c": ("resident_forward.h", "active ? unit.next[1] : c", "unit.next[1]"),
-    "backward forgets recurrent dropout": (
-        "resident_backward.h",
-        "product_.sums().values[0] * keep_",
-        "product_.sums().values[0]",
-    ),
-    "backward forgets zoneout's old h": ("resident_backward.h", "Base::share_of(share, whole_h)", "0"),
-    "the GRU's biases get one gradient": (
-        "resident_backward.h",
-        "Base::kAdditive ? sums.bias_ih : sums.bias_hh",
-        "sums.bias_ih",
-    ),
-    "an odd slice is left out": ("resident_product.h", "left == 1", "false"),
-    "nobody looks at the tags": ("exchange.h", "(differences & 1) != 0", "false"),
-    "the exchange has one buffer": ("exchange.h", "round_ % 2", "0"),
-    "a member is silent": ("exchange.h", "(bits & ~1U) | tag()", "(bits & ~1U) | (block_x() == 1 ? 0 : tag())"),
-    "a step's stride is derived from a row's": (
-        "resident.h",
-        "step_.output_strides[0]",
-        "step_.rows * step_.output_strides[1]",
-    ),
     "a reset leaves the states alone in a step": ("instructions.h", "row_.is_reset()", "false"),
     "a skipped step hands over what was there": ("instructions.h", "code == Code::kHandOver", "false"),
     "a product's bias is lost": ("token.h", "array.bias != nullptr", "false"),
@@ -53,6 +29,28 @@ FAULTS_OF_SCANS = {
 }
 ALL_FAULTS = FAULTS | FAULTS_OF_SCANS
 
+# In the library of the generated kernels. The last word is a transport in which the fault bites.
+GENERATED_FAULTS = {
+    "a reset leaves the states alone": ("team.h", "is_reset[element % kRows] ? 0", "false ? 0", "block"),
+    "a skipped step changes the states": ("team.h", "? next : previous", "? next : next", "block"),
+    "a reset comes a step late": ("team.h", "(pass.rises ? 1 : 0)", "0", "block"),
+    "the last tile is left out": ("team.h", "(kTiles * kTileRows) + 1", "(kTiles * kTileRows)", "grid"),
+    "a reset at step 0 is lost": ("tensors.h", "!= 0) values[e] = 0", "!= 0) {}", "block"),
+    "a skipped step has a gradient": ("tensors.h", "is_active ? values[e] : 0", "values[e]", "block"),
+    "rows beyond the batch are summed": ("tensors.h", "if (pass.has_row[e % kRows] && flags", "if (flags", "block"),
+    "the ring is a step short": ("tensors.h", "wait_for_copies<kAhead - 1>", "wait_for_copies<kAhead>", "block"),
+    "half a word is mistaken": ("tensors.h", "% 4 * 8;", "% 2 * 8;", "block"),
+    "padding is multiplied": ("messages.h", "byte < kRoom", "false", "block"),
+    "a buffer has no second copy": ("messages.h", "team.turn % kCopies * kRoom", "0", "cluster"),
+    "a barrier's parity stands still": ("messages.h", "team.turn / kCopies % 2", "0", "cluster"),
+    "a barrier expects too little": ("messages.h", "(barrier(team.turn), kBytes)", "(barrier(team.turn), 16)", "cluster"),
+    "nobody looks at the tags": ("messages.h", "return stale == 0", "return true", "grid"),
+    "a member is silent": ("messages.h", "TaggedWord{team.turn + 1}", "TaggedWord{member() == 1 ? 0 : team.turn + 1}", "grid"),
+    "teams share an exchange": ("messages.h", "* arguments.teams + team_index()", "* arguments.teams", "grid"),
+    "a member's term is lost": ("products.h", "UNROLL for (int term = 0;", "for (int term = 1;", "cluster"),
+    "a warp's sums are lost": ("column_sums.h", "int other = 1", "int other = 2", "block"),
+}
+
 
 @functools.cache
 def library():
@@ -68,20 +66,27 @@ def library():
             (folder / name).write_text(text)
     objects = [
         replace(each, source=folder / each.source.name, flags=[f"-I{DIRECTORY}", *each.flags, "-w"])
-        for each in cuda.emulator_objects(DIRECTORY)[: len(cuda.KERNELS)]
+        for each in cuda.emulated_kernel_objects(DIRECTORY)
     ]
-    hardware = cuda.emulator_objects(Path("build/emulator/plain"))[len(cuda.KERNELS) : -1]
-    ninja.build(DIRECTORY / "build.ninja", ninja.Binary(DIRECTORY / cuda.LIBRARY_NAME, [*hardware, *objects]))
+    ninja.build(DIRECTORY / "build.ninja", cuda.on_emulator(DIRECTORY / cuda.LIBRARY_NAME, objects, Path("build/emulator/plain")))
     return str((DIRECTORY / cuda.LIBRARY_NAME).resolve())
 
 
 @contextlib.contextmanager
 def planted(fault, **values):
-    """Like `emulated.controlled`, on the faulty kernels. None plants no fault."""
+    """Like `emulated.controlled`, on the faulty precompiled kernels. None plants no fault."""
     number = 0 if fault is None else 1 + list(ALL_FAULTS).index(fault)
-    torch_rnn._C._testing.load_emulated_kernels(library())
-    try:
-        with emulated.controlled(emulated.controls_of(library()), planted_fault=number, **values) as counts:
-            yield counts
-    finally:
-        torch_rnn._C._testing.load_emulated_kernels(emulated.LIBRARY)
+    with emulated.set_up(library=library()), emulated.controlled(planted_fault=number, **values) as counts:
+        yield counts
+
+
+def planted_in_generated(fault, **values):
+    """The same for the generated kernels."""
+    name, right, wrong, _ = GENERATED_FAULTS[fault]
+
+    def compile(files, usual):
+        assert files[name].count(right) == 1, f"{name} no longer has '{right}' once"
+        is_used = "KERNEL(idle" not in files["kernel.cu"] and ("KERNEL(" in files["kernel.cu"]) != ("sums" in name)
+        return usual(files | {name: files[name].replace(right, wrong)} if is_used else files)
+
+    return emulated.compiling(fault, compile, **values)

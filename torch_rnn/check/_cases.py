@@ -24,7 +24,7 @@ RIVALS = [("bidirectional", "reverse"), ("lengths", "packed"), ("zoneout_mask", 
 
 
 def features_of(backend: str, cell: str) -> list[str]:
-    listed = [*AT_RUN_TIME, "layer_norm", *CUSTOM_RULES, *TWO_PRODUCTS * (backend != "persistent"), *WITH_KINKS]
+    listed = [*AT_RUN_TIME, "layer_norm", *CUSTOM_RULES, *TWO_PRODUCTS, *WITH_KINKS]
     if backend == "cudnn":
         listed = [name for name in listed if name in OF_CUDNN]
     return [name for name in listed if OF_ONE_CELL.get(name, cell) == cell]

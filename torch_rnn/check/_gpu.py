@@ -72,4 +72,4 @@ def describe_software() -> str:
     else:
         kernels = f"not built, because {notes or 'no GPU was visible or FORCE_CUDA was 0'}"
     versions = f"torch_rnn {torch_rnn.__version__} ({record['sources']}), torch {torch.__version__}"
-    return f"{versions}, Python {platform.python_version()}, {platform.platform()}\nOur CUDA kernels: {kernels}"
+    return f"{versions}, Python {platform.python_version()}, {platform.platform()}\nPrecompiled CUDA kernels: {kernels}"

@@ -1,4 +1,4 @@
-"""Users' cells on `stepwise`: their results beside the CPU engine's, and their time beside the plain loop's."""
+"""Users' cells on our kernels: their results beside the CPU engine's, and their time beside the plain loop's."""
 
 import contextlib
 import copy
@@ -20,7 +20,8 @@ from torch_rnn.check._comparison import PRECISIONS, Comparison, Precision, fixed
 from torch_rnn.check._gpu import Checks, Gpu, Job
 
 SHAPES = [(128, 16, 256), (256, 32, 64), (64, 64, 1024)]  # steps, rows, hidden
-GOAL = 3
+BACKENDS = ("persistent", "stepwise")
+GOAL = 5
 
 
 @contextlib.contextmanager
@@ -35,19 +36,17 @@ def matmul_in_tf32(allowed: bool) -> Iterator[None]:
 class ScanCase(Comparison):
     """With `is_ragged` it has lengths, a mask and resets, and runs in reverse."""
 
-    backend = "stepwise"
-
-    def __init__(self, kind: type[Cell], hidden: int, is_ragged: bool) -> None:
+    def __init__(self, backend: str, kind: type[Cell], hidden: int, is_ragged: bool) -> None:
         steps, rows = 4, 3
         torch.manual_seed(hidden)
-        self.cell, self.is_ragged = kind(hidden).bfloat16(), is_ragged
+        self.backend, self.cell, self.is_ragged = backend, kind(hidden).bfloat16(), is_ragged
         self.values = [each.bfloat16() for each in (torch.randn(steps, rows, hidden), *_first_state(self.cell, rows))]
         mask, reset = torch.ones(steps, rows, dtype=torch.bool), torch.zeros(steps, rows, dtype=torch.bool)
         mask[1, 1], reset[2, 0] = False, True
         self.positions = {"lengths": torch.tensor([4, 4, 2]), "mask": mask, "reset": reset} if is_ragged else {}
 
     def __str__(self) -> str:
-        return f"Scan({type(self.cell).__name__}({self.cell.hidden})){', ragged' * self.is_ragged}"
+        return f"Scan({type(self.cell).__name__}({self.cell.hidden})){', ragged' * self.is_ragged} on {self.backend}"
 
     def run(self, backend: str, device: str, dtype: torch.dtype) -> list[Tensor]:
         """For a scan, plain PyTorch is the loop."""
@@ -77,21 +76,25 @@ class Scans:
         self.gpu = gpu
         self.ratios: list[float] = []
 
-    def comparisons(self, sizes: list[int], precisions: list[Precision]) -> Checks:
+    def comparisons(self, backend: str, sizes: list[int], precisions: list[Precision]) -> Checks:
+        """Rounding would flip the choices of a cell that jumps."""
         for hidden, kind in itertools.product(sizes, CELLS):
-            case = ScanCase(kind, hidden, is_ragged=hidden == sizes[0])
-            for precision in [torch.float64] if kind.jumps else precisions:
+            case = ScanCase(backend, kind, hidden, is_ragged=hidden == sizes[0])
+            for precision in PRECISIONS[backend][:1] if kind.jumps else precisions:
                 yield f"{case} in {precision}", partial(case.check, self.gpu.device, [precision])
 
     def checks(self) -> Checks:
-        yield "a scan's first-use check", self._proves_itself
-        for kind in (TwoRounds, Leaky, Grouped):
-            yield f"Scan({kind.__name__}) on a side stream and in a CUDA graph", partial(self._in_graph, kind)
+        for backend in BACKENDS:
+            yield f"a scan's first-use check on {backend}", partial(self._proves_itself, backend)
+            for kind in (TwoRounds, Leaky, Grouped):
+                name = f"Scan({kind.__name__}) on {backend}, on a side stream and in a CUDA graph"
+                yield name, partial(self._in_graph, backend, kind)
         _C._testing.restart_proofs(checks=False)
-        if self.gpu.is_slow:
-            yield from self.comparisons([12], [torch.bfloat16])
-        else:
-            yield from self.comparisons([36, 1100], PRECISIONS["stepwise"])
+        for backend, sizes in zip(BACKENDS, ([36, 264], [36, 1100]), strict=True):
+            if self.gpu.is_slow:
+                yield from self.comparisons(backend, [12], [torch.bfloat16])
+            else:
+                yield from self.comparisons(backend, sizes, PRECISIONS[backend])
 
     def timings(self) -> Checks:
         print("Microseconds a step. A graph is the same call, captured once and replayed. Products do not use TF32.\n")
@@ -106,22 +109,24 @@ class Scans:
                 f"\nThe loop's graph over the scan's: {mean:.2f}× over {len(self.ratios)} rows; the goal is {GOAL}×\n"
             )
 
-    def _sample(self, kind: type[Cell], dtype: torch.dtype, steps: int, rows: int, hidden: int) -> tuple[Any, ...]:
+    def _sample(self, backend: str, kind: type[Cell], dtype: torch.dtype, *sizes: int) -> tuple[Any, ...]:
+        steps, rows, hidden = sizes
         cell, like = kind(hidden).to(self.gpu.device, dtype), {"device": self.gpu.device, "dtype": dtype}
         x = torch.randn(steps, rows, hidden, device=self.gpu.device, dtype=dtype, requires_grad=True)
-        return torch_rnn.Scan(cell, backend="stepwise"), x, _first_state(cell, rows, **like)
+        return torch_rnn.Scan(cell, backend=backend), x, _first_state(cell, rows, **like)
 
-    def _proves_itself(self) -> None:
+    def _proves_itself(self, backend: str) -> None:
         _C._testing.restart_proofs(checks=True)
         for kind in CELLS:
-            layer, x, state = self._sample(kind, torch.float32, 2, 1, 12)
+            layer, x, state = self._sample(backend, kind, torch.float32, 2, 1, 12)
             start = time.perf_counter()
             layer(x, state)
-            print(f"Scan({kind.__name__}): {(time.perf_counter() - start) * 1e3:.0f} ms to trace it and to check it")
+            seconds = time.perf_counter() - start
+            print(f"Scan({kind.__name__}) on {backend}: {seconds * 1e3:.0f} ms to trace, compile and check it")
 
-    def _in_graph(self, kind: type[Cell]) -> None:
+    def _in_graph(self, backend: str, kind: type[Cell]) -> None:
         with self.gpu.late_side_stream():
-            layer, x, state = self._sample(kind, torch.float32, 6, 3, 12 if self.gpu.is_slow else 160)
+            layer, x, state = self._sample(backend, kind, torch.float32, 6, 3, 12 if self.gpu.is_slow else 160)
             lengths = torch.tensor([4, 6, 1], device=self.gpu.device)
             job = training(lambda: layer(x, state, lengths=lengths)[0], [x, *layer.parameters()])
             job()
@@ -135,7 +140,7 @@ class Scans:
         torch.testing.assert_close(replay(), job(), rtol=1e-4, atol=1e-5)
 
     def _measure(self, kind: type[Cell], dtype: torch.dtype, steps: int, rows: int, hidden: int) -> None:
-        layer, x, state = self._sample(kind, dtype, steps, rows, hidden)
+        layer, x, state = self._sample("auto", kind, dtype, steps, rows, hidden)
         forwards: dict[str, Job] = {"scan": lambda: layer(x, state)[0], "loop": lambda: _loop(layer.cell, x, state)}
         for mode in ("inference", "training"):
             with torch.set_grad_enabled(mode == "training"), matmul_in_tf32(False):

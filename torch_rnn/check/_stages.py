@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import torch_rnn
@@ -43,18 +43,18 @@ class Stages:
 
     def stepwise(self) -> Checks:
         yield from self._permutations()
-        yield "chosen by measurement", self._tuned
         yield from self._compared("stepwise", [33, 300])
 
     def persistent(self) -> Checks:
+        yield "chosen by measurement", self._tuned
         yield "a long sequence, many times", partial(self._repeats, 1024, 16, 20)
-        yield "several tiles for each team", partial(self._repeats, 8, 200, 3)
-        yield from self._compared("persistent", [33, 400])
-        # Teams with many members or tiles, and a batch so large that a lone block has many rows.
-        sizes = [(33, 1500, []), (33, 1500, ["layer_norm"]), (768, 16, []), (1024, 64, []), (200, 300, [])]
-        for (hidden, rows, norm), cell in itertools.product([] if self.gpu.is_slow else sizes, _cases.CELLS):
+        yield "a batch that needs many teams", partial(self._repeats, 8, 200, 3)
+        # A block, a cluster and a grid, with one tile or many. Each case compiles kernels, so these come first.
+        sizes = [(33, 1500, []), (200, 300, ["layer_norm"]), (512, 16, []), (1024, 64, []), (900, 9, ["layer_norm"])]
+        for cell, (hidden, rows, norm) in itertools.product(_cases.CELLS, [] if self.gpu.is_slow else sizes):
             case = Case("persistent", cell, ["mask", "reset", *norm], hidden, rows)
             yield from self._each_precision([(case, PRECISIONS["persistent"])])
+        yield from self._compared("persistent", [33, 400])
 
     def scans(self) -> Checks:
         return Scans(self.gpu).checks()
@@ -65,7 +65,8 @@ class Stages:
         for backend, hidden in [("stepwise", 33), ("persistent", 33), ("persistent", 400)][: 3 - self.gpu.is_slow]:
             for case, _ in itertools.islice(self._each_kernel(backend, hidden), 0, None, 5):
                 yield from self._each_precision([(case, [torch.float16])])
-        yield from Scans(self.gpu).comparisons([12] if self.gpu.is_slow else [36, 300], [torch.float16])
+        for backend in ("stepwise", "persistent"):
+            yield from Scans(self.gpu).comparisons(backend, [12] if self.gpu.is_slow else [36, 300], [torch.float16])
 
     def streams(self) -> Checks:
         _C._testing.restart_proofs(checks=True)  # as users have it
@@ -100,8 +101,7 @@ class Stages:
     def _each_kernel(backend: str, hidden: int) -> Iterator[tuple[Comparison, list[Precision]]]:
         for cell in _cases.cells_of(backend):
             for features in _cases.one_for_each_kernel(backend, cell):
-                if backend != "persistent" or hidden <= 64 or "layer_norm" not in features:
-                    yield Case(backend, cell, features, hidden, rows=3 if hidden <= 64 else 11), PRECISIONS[backend]
+                yield Case(backend, cell, features, hidden, rows=3 if hidden <= 64 else 11), PRECISIONS[backend]
 
     def _compared(self, backend: str, hidden_sizes: list[int]) -> Checks:
         """Every kernel with all its options, each option alone, and models with odd layouts."""
@@ -125,7 +125,7 @@ class Stages:
                 start = time.perf_counter()
                 layer(x)
                 seconds.append(time.perf_counter() - start)
-        print(f"{kind} on {backend} in {precision}: {seconds[1] * 1e3:.1f} ms; with loading, {seconds[0] * 1e3:.0f} ms")
+        print(f"{kind} on {backend} in {precision}: {seconds[1] * 1e3:.1f} ms; at first, {seconds[0] * 1e3:.0f} ms")
 
     def _permutations(self) -> Checks:
         for dtype in (torch.uint8, torch.float16, torch.float32, torch.float64, torch.complex128):
@@ -137,7 +137,7 @@ class Stages:
         x = torch.randint(200, (9, 3, 45, 67), device=self.device).to(dtype)
         torch.testing.assert_close(torch_rnn.permute(x, order), x.permute(order), rtol=0, atol=0)
 
-    def _sample(self, backend: str, **options: Any) -> tuple[nn.Module, Tensor]:
+    def _sample(self, backend: str, **options: Any) -> tuple[torch_rnn.LSTM, Tensor]:
         """On a GPU, it is large enough for a team."""
         hidden = 20 if self.gpu.is_slow else 160
         layer = torch_rnn.LSTM(8, hidden, 2, bidirectional=True, backend=backend, device=self.device, **options)
@@ -156,17 +156,17 @@ class Stages:
         first = job()
         for _ in range(times):
             torch.testing.assert_close(job(), first, rtol=0, atol=0)
-        layer.backend = "stepwise"
+        layer.backend = "cudnn"
         for actual, expected in zip(first, job(), strict=True):
             torch.testing.assert_close(actual, expected, rtol=0, atol=0.02 * expected.abs().max().item())
 
     def _tuned(self) -> None:
-        self._require("stepwise")
-        self._require("cudnn")
-        layer, x = self._sample("auto")
+        self._require("persistent")
+        layer, x = self._sample("cudnn")
         expected = _gradients(layer, x)()
-        with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-            warnings.filterwarnings("error", ".*is not used for calls like it")
+        layer.backend = "auto"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*(is not used for calls like it|first-use check)")
             torch.testing.assert_close(_gradients(layer, x)(), expected, rtol=1e-4, atol=1e-4)
             explanation = torch_rnn.explain(layer, x)
         print(explanation)
@@ -174,14 +174,13 @@ class Stages:
             raise AssertionError("nothing was measured")
 
     def _compiled(self, backend: str, compiler: dict[str, Any]) -> None:
-        """`auto` takes the first two backends by itself."""
         self._require(backend)
         torch.compiler.reset()
         try:
             torch.compile(lambda x: x + 1, **compiler)(torch.ones(2, device=self.device))
         except Exception as error:
             raise CannotRunError(f"torch.compile does not work here: {type(error).__name__}") from error
-        layer, x = self._sample("auto" if backend != "persistent" else backend, peephole=backend != "cudnn")
+        layer, x = self._sample(backend, peephole=backend != "cudnn")
         compiled = _gradients(torch.compile(layer, fullgraph=True, dynamic=True, **compiler), x)
         for _ in range(3):  # a CUDA graph is warmed up, captured and replayed
             x.detach().normal_()
@@ -202,7 +201,7 @@ class Stages:
         torch.testing.assert_close(actual, expected)
 
     def _in_graph(self, backend: str, ragged: bool) -> None:
-        if ragged:
+        if backend == "auto":
             self._require("stepwise")
         with self.gpu.late_side_stream():
             layer, x = self._sample(backend)

@@ -1,4 +1,4 @@
-// The kernels' only way to the hardware. tests/emulator has a header of the same name.
+// The precompiled kernels' only way to the hardware. tests/emulator has a header of the same name.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -6,7 +6,6 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
-#include <cassert>
 #include <cstdint>
 #include <cstring>
 #include <map>
@@ -23,13 +22,6 @@
 #define TORCH_RNN_PRAGMA(text) _Pragma(#text)
 #define TORCH_RNN_UNROLL(times) TORCH_RNN_PRAGMA(unroll(times))
 
-// For instructions that came with sm_80. `describe_device` keeps older builds from reaching them.
-#if __CUDA_ARCH__ >= 800
-#define TORCH_RNN_ASM_80(...) asm volatile(__VA_ARGS__)
-#else
-#define TORCH_RNN_ASM_80(...) __trap()
-#endif
-
 namespace torch_rnn::cuda {
 
 cudaStream_t current_stream();
@@ -44,10 +36,10 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
-// The current device, and the build of the library that `kernel` is from.
+// Whether the library that `kernel` is from was built for the current device.
 template <class Argument>
-Device describe_device(void (*kernel)(Argument)) {
-  thread_local std::map<int, Device> known;
+bool has_code_for_device(void (*kernel)(Argument)) {
+  thread_local std::map<int, bool> known;
   int index = 0;
   check_launch(cudaGetDevice(&index));
   if (const auto found = known.find(index); found != known.end()) return found->second;
@@ -63,14 +55,7 @@ Device describe_device(void (*kernel)(Argument)) {
                                        cudaErrorJitCompilationDisabled};
   const bool is_built = std::find(std::begin(kWithoutCode), std::end(kWithoutCode), status) == std::end(kWithoutCode);
   is_built ? check_launch(status) : static_cast<void>(cudaGetLastError());
-  const int generation = device_attribute(cudaDevAttrComputeCapabilityMajor);
-  return known[index] = {.processors = device_attribute(cudaDevAttrMultiProcessorCount),
-                         .shared_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-                         .has_tensor_cores = is_built && built.ptxVersion >= 80,
-                         .can_launch_teams = device_attribute(cudaDevAttrCooperativeLaunch) != 0,
-                         .has_kernels = is_built,
-                         .has_bfloat16 = generation >= 8,
-                         .workspace_bytes = generation >= 9 ? 32 << 20 : 4 << 20};  // as cuBLAS's manual advises
+  return known[index] = is_built;
 }
 
 template <class Argument>
@@ -82,19 +67,8 @@ void launch(void (*kernel)(Argument), const Grid& grid, const Argument& argument
     check_launch(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                       device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)));
   }
-  const dim3 blocks(grid.x, grid.y);
-  if (grid.cooperative) {
-    int each = 0;
-    check_launch(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, grid.threads, grid.shared_bytes));
-    if (grid.x * grid.y > int64_t{each} * device_attribute(cudaDevAttrMultiProcessorCount))
-      check_launch(cudaErrorCooperativeLaunchTooLarge);
-    void* arguments[]{const_cast<Argument*>(&argument)};
-    check_launch(
-        cudaLaunchCooperativeKernel(kernel, blocks, grid.threads, arguments, grid.shared_bytes, current_stream()));
-  } else {
-    kernel<<<blocks, grid.threads, grid.shared_bytes, current_stream()>>>(argument);
-    check_launch(cudaGetLastError());
-  }
+  kernel<<<dim3(grid.x, grid.y), grid.threads, grid.shared_bytes, current_stream()>>>(argument);
+  check_launch(cudaGetLastError());
 }
 
 TORCH_RNN_DEVICE int thread_index() { return threadIdx.x; }
@@ -141,10 +115,6 @@ TORCH_RNN_DEVICE void store_shared(int index, T value) {
   shared_element<T>(index) = value;
 }
 
-TORCH_RNN_DEVICE uint32_t shared_address(int byte) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(&shared_element<unsigned char>(byte)));
-}
-
 // From global memory that no thread writes during this launch, so the compiler may move the load past any store.
 template <class T>
 TORCH_RNN_DEVICE T load_fixed(const T* from) {
@@ -169,36 +139,6 @@ TORCH_RNN_DEVICE double unfused(double x) {
   return x;
 }
 
-// Relaxed accesses to global memory that other blocks use meanwhile. Each word is atomic; four together are not.
-TORCH_RNN_DEVICE void store_word(uint32_t* to, uint32_t word) {
-  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(__cvta_generic_to_global(to)), "r"(word) : "memory");
-}
-
-TORCH_RNN_DEVICE void store_words(uint32_t* to, const FourWords& four) {
-  const uint32_t* words = four.words;
-  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
-}
-
-TORCH_RNN_DEVICE FourWords load_words(const uint32_t* from) {
-  FourWords four;
-  uint32_t* words = four.words;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "l"(__cvta_generic_to_global(from))
-               : "memory");
-  return four;
-}
-
-// In a loop that waits for another block. Only in a cooperative launch is that block sure to run.
-TORCH_RNN_DEVICE void let_other_blocks_run() {}
-
-// The host sees a device-side assertion.
-TORCH_RNN_DEVICE void abort_for_silent_block() {
-  __assert_fail("torch_rnn: a block waited in vain for another; use backend='stepwise'", __FILE__, __LINE__, "");
-}
-
 // The special function unit's approximations, good to two units in the last place. They flush denormals.
 TORCH_RNN_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -210,50 +150,6 @@ TORCH_RNN_DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
-// ldmatrix, by a whole warp. Lane 8j + r names the 16 aligned bytes of row r of matrix j.
-template <int kMatrices>
-TORCH_RNN_DEVICE Fragment<kMatrices> load_matrices(int byte) {
-  Fragment<kMatrices> fragment{};
-  [[maybe_unused]] uint32_t* to = fragment.registers;
-  if constexpr (kMatrices == 4) {
-    TORCH_RNN_ASM_80("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]),
-                     "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(byte)) : "memory");
-  } else {
-    static_assert(kMatrices == 2);
-    TORCH_RNN_ASM_80("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(to[0]),
-                     "=r"(to[1]) : "r"(shared_address(byte)) : "memory");
-  }
-  return fragment;
-}
-
-// sums[16, 8] += a[16, k] b[k, 8], by a whole warp, where k is 32 bytes deep.
-template <Math kMath>
-TORCH_RNN_DEVICE void mma(float (&sums)[4], const Fragment<4>& a, const Fragment<2>& b) {
-#define TORCH_RNN_MMA(shape, type)                                                                         \
-  TORCH_RNN_ASM_80("mma.sync.aligned." shape ".row.col.f32." type "." type                                 \
-                   ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(sums[0]), \
-                   "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a.registers[0]), "r"(a.registers[1]), \
-                   "r"(a.registers[2]), "r"(a.registers[3]), "r"(b.registers[0]), "r"(b.registers[1]))
-  if constexpr (kMath == Math::kFloat16) {
-    TORCH_RNN_MMA("m16n8k16", "f16");
-  } else if constexpr (kMath == Math::kBFloat16) {
-    TORCH_RNN_MMA("m16n8k16", "bf16");
-  } else {
-    static_assert(kMath == Math::kTf32);
-    TORCH_RNN_MMA("m16n8k8", "tf32");
-  }
-#undef TORCH_RNN_MMA
-}
-
-// To the nearest, since mma would cut the low bits off.
-TORCH_RNN_DEVICE uint32_t to_tf32(float value) {
-  uint32_t bits = 0;
-  TORCH_RNN_ASM_80("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return bits;
-}
-
-TORCH_RNN_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
-TORCH_RNN_DEVICE float from_bits(uint32_t bits) { return __uint_as_float(bits); }
 TORCH_RNN_DEVICE float from_float16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 TORCH_RNN_DEVICE float from_bfloat16(uint16_t bits) { return __bfloat162float(__ushort_as_bfloat16(bits)); }
 TORCH_RNN_DEVICE uint16_t to_float16(float value) { return __half_as_ushort(__float2half_rn(value)); }

@@ -1,0 +1,290 @@
+// Cuts a program's graph into kernels, wherever cuBLAS multiplies all tokens at once.
+#include "cuda/codegen/launch_plan.h"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "cuda/codegen/source.h"
+
+namespace torch_rnn::cuda::codegen {
+namespace {
+
+// Kernels have the even stages, and the products between them the odd ones. Any kernel makes loads and constants anew.
+constexpr int kSteps = 1 << 20, kAnyStage = -1, kNever = std::numeric_limits<int>::max();
+
+class Planner {
+ public:
+  Planner(const step::Step& step, const Configuration& configuration)
+      : step_(step),
+        configuration_(configuration),
+        graph_(lower(step, configuration.backward ? backward_program(step, configuration.wanted)
+                                                  : forward_program(step, configuration.saves))),
+        uses_(graph_.size()),
+        stages_(graph_.size(), kAnyStage) {}
+
+  LaunchPlan plan() && {
+    count_uses();
+    assign_stages();
+    for (const Graph::State& state : graph_.states) import(kSteps, state.previous);
+    for (int node = 0; node < graph_.size(); ++node) {
+      if (uses_[node] == 0 || stages_[node] == kAnyStage) continue;
+      if (stages_[node] % 2 == 0) {
+        import(stages_[node], node);
+      } else if (graph_[node].is_product()) {
+        multiply(node);
+      }
+    }
+    for (const Graph::State& state : graph_.states)
+      work_[kSteps].graph.states.push_back({import(kSteps, state.previous), import(kSteps, state.next)});
+    for (const Store& store : graph_.stores) add_store(store);
+    for (const MatrixGradient& each : graph_.matrix_gradients) add_matrix_gradient(each);
+    for (int weight = 0; weight < std::ssize(step_.weights); ++weight) add_vector_gradient(weight);
+    list_tasks();
+    return std::move(plan_);
+  }
+
+ private:
+  struct Work {
+    Graph graph;
+    std::map<int, int> nodes;  // from the program's to its own
+    std::vector<Multiplication> products;
+    std::map<Type, int> scratch;
+    std::map<int, int64_t> sum_columns;  // by the program's node
+    int64_t summed = 0;
+  };
+
+  void count_uses() {
+    graph_.for_each_result([this](int node) { ++uses_[node]; });
+    for (int node = graph_.size() - 1; node >= 0; --node) {
+      const Node& each = graph_[node];
+      if (uses_[node] == 0) continue;
+      for (const int operand : each.operands) ++uses_[operand];
+      if (!each.loads(Buffer::kFirstState) && !(each.joins_units() && each.when == step::kEach)) continue;
+      widths_of_steps_.insert(each.units);
+      for (const int operand : each.operands) widths_of_steps_.insert(graph_[operand].units);
+    }
+  }
+
+  // The first kernel that can have the node.
+  int first_kernel_for(int node) const { return stages_[node] == kAnyStage ? 0 : (stages_[node] + 1) / 2 * 2; }
+
+  // Pointwise work joins the steps if it is as wide as one of their values. That saves a launch and a trip to memory.
+  int stage_between(int node, int first, int last) const {
+    return widths_of_steps_.contains(graph_[node].units) ? std::clamp(kSteps, first, last) : first;
+  }
+
+  void assign_stages() {
+    for (int node = 0; node < graph_.size(); ++node) {
+      const Node& each = graph_[node];
+      int first = 0;
+      for (const int operand : each.operands) first = std::max(first, first_kernel_for(operand));
+      if (each.joins_units()) {
+        const int after = each.when == step::kAfter ? kSteps + (each.is_product() ? 0 : 2) : 0;
+        stages_[node] = each.when == step::kEach ? kSteps : std::max(first, after) + (each.is_product() ? 1 : 0);
+      } else if (each.as<Part>() != nullptr) {
+        stages_[node] = stages_[each.operands.front()];
+      } else if (each.loads(Buffer::kFirstState)) {
+        stages_[node] = kSteps;
+      } else if (std::ranges::any_of(each.operands, [this](int operand) { return graph_[operand].units > 0; })) {
+        stages_[node] = first;
+      }
+    }
+    std::vector<int> last(graph_.size(), kNever);
+    for (int node = graph_.size() - 1; node >= 0; --node) {
+      if (uses_[node] == 0 || stages_[node] == kAnyStage) continue;
+      if (graph_[node].as<Expression>() != nullptr) stages_[node] = stage_between(node, stages_[node], last[node]);
+      for (const int operand : graph_[node].operands) last[operand] = std::min(last[operand], stages_[node] / 2 * 2);
+    }
+  }
+
+  // The kernel that writes a node to memory, for a task that comes after the stage `last`.
+  int writer_of(int node, int last = kNever) const {
+    const bool is_computed = stages_[node] != kAnyStage && stages_[node] % 2 == 0;
+    return is_computed ? stages_[node] : stage_between(node, first_kernel_for(node), last);
+  }
+
+  // All that a stage writes in one dtype shares a buffer. cuBLAS is fastest on rows that are aligned to 16 bytes.
+  Place allocate(int stage, Type type, int64_t columns) {
+    const auto [entry, is_new] = work_[stage].scratch.try_emplace(type, static_cast<int>(plan_.scratch.size()));
+    if (is_new) plan_.scratch.push_back({type, 0});
+    int64_t& taken = plan_.scratch[entry->second].columns;
+    return {{Buffer::kScratch, entry->second}, std::exchange(taken, taken + (columns + 7) / 8 * 8)};
+  }
+
+  void store(int stage, Place place, int node) {
+    const int own = import(stage, node);
+    work_[stage].graph.stores.push_back({place, own});
+  }
+
+  // Where a later stage finds the node.
+  Place place_of(int node) {
+    if (const auto found = places_.find(node); found != places_.end()) return found->second;
+    const Node& each = graph_[node];
+    if (stages_[node] % 2 == 1) {
+      Place place = places_.at(each.operands.front());
+      place.offset += each.as<Part>()->index * each.units;
+      return place;
+    }
+    const Place place = places_[node] = allocate(stages_[node], Type::kFloat32, each.units);
+    store(stages_[node], place, node);
+    return place;
+  }
+
+  int import(int stage, int node) {
+    Work& work = work_[stage];
+    if (const auto found = work.nodes.find(node); found != work.nodes.end()) return found->second;
+    Node copy = graph_[node];
+    if (stages_[node] != stage && stages_[node] != kAnyStage) copy = {Load{place_of(node)}, {}, copy.units, copy.name};
+    for (int& operand : copy.operands) operand = import(stage, operand);
+    return work.nodes[node] = work.graph.add(std::move(copy));
+  }
+
+  // The step's own inputs are zero where steps are skipped, and records are whole if none is.
+  bool is_factor_already(const Place& place) const {
+    if (place.repeat > 1) return false;
+    if (place.buffer.kind == Buffer::kInput)
+      return place.buffer.index < std::ssize(step_.inputs) && type_in(configuration_.inputs, place) == Type::kStored;
+    return place.buffer.kind == Buffer::kRecords && configuration_.math >= device::Math::kTf32 &&
+           !configuration_.has_flags;
+  }
+
+  static Type type_in(const std::vector<Type>& types, const Place& place) {
+    return place.buffer.index < std::ssize(types) ? types[place.buffer.index] : Type::kStored;
+  }
+
+  // The parts side by side, in the weights' dtype and zero where steps are skipped. The second is the stage from which
+  // on they are there.
+  std::pair<Place, int> factor_of(const std::vector<int>& parts, int last = kNever) {
+    const auto* load = graph_[parts.front()].as<Load>();
+    if (parts.size() == 1 && load != nullptr && is_factor_already(load->place)) return {load->place, 0};
+    if (const auto found = factors_.find(parts); found != factors_.end() && found->second.second <= last)
+      return found->second;
+    int stage = 0;
+    for (const int part : parts) stage = std::max(stage, writer_of(part, last));
+    const int64_t units = graph_[parts.front()].units;
+    const Place place = allocate(stage, Type::kStored, std::ssize(parts) * units);
+    for (int64_t part = 0; part < std::ssize(parts); ++part)
+      store(stage, {place.buffer, place.offset + part * units}, parts[part]);
+    return factors_[parts] = {place, stage};
+  }
+
+  // An input's gradient goes straight to its tensor, unless that would round it more than once.
+  std::optional<Place> output_for(int node, const std::vector<step::Matrix>& matrices) const {
+    const auto found = std::ranges::find(graph_.stores, node, &Store::node);
+    if (uses_[node] > 1 || found == graph_.stores.end()) return {};
+    const bool is_one = matrices.size() == 1 && (matrices[0].blocks == 1 || matrices[0].parts == 1);
+    const bool is_wide = configuration_.math >= device::Math::kTf32 ||
+                         type_in(configuration_.outputs, found->place) == Type::kFloat32;
+    return is_one || is_wide ? std::optional(found->place) : std::nullopt;
+  }
+
+  void multiply(int node) {
+    const Node& each = graph_[node];
+    const int stage = stages_[node];
+    if (const auto* product = each.as<Product>()) {
+      const Place operand = factor_of(each.operands, stage - 1).first;
+      const Place result = places_[node] = allocate(stage, Type::kFloat32, product->matrix.parts * each.units);
+      work_[stage].products.push_back({Target::kWide, product->matrix, operand, result});
+      return;
+    }
+    const std::vector<step::Matrix>& matrices = each.as<TransposedProduct>()->matrices;
+    const std::optional<Place> output = output_for(node, matrices);
+    const Place result = places_[node] = output ? *output : allocate(stage, Type::kFloat32, each.units);
+    auto first = each.operands.begin();
+    for (const step::Matrix& matrix : matrices) {
+      const Place gradient = factor_of({first, first + matrix.parts}, stage - 1).first;
+      work_[stage].products.push_back({Target::kNarrow, matrix, result, gradient, first != each.operands.begin()});
+      first += matrix.parts;
+    }
+  }
+
+  void add_store(const Store& each) {
+    if (places_.contains(each.node) && places_.at(each.node) == each.place) return;
+    const bool is_shared = configuration_.backward && configuration_.directions > 1 && each.place.buffer.index == 0;
+    if (is_shared) throw Unsupported("both directions of the step would add to their input's gradient at once");
+    store(writer_of(each.node), each.place, each.node);
+  }
+
+  void add_matrix_gradient(const MatrixGradient& each) {
+    const auto [operand, first] = factor_of({each.operand});
+    const auto [gradient, second] = factor_of(each.gradient);
+    work_[std::max({first, second, kSteps}) + 1].products.push_back(
+        {Target::kMatrixGradient, each.matrix, operand, gradient});
+  }
+
+  // Until `list_tasks`, its tasks are stages.
+  void add_vector_gradient(int weight) {
+    const auto is_it = [weight](const step::Value& each) {
+      return each.home == step::Home::kVector && each.index == weight;
+    };
+    const auto value = std::ranges::find_if(step_.values, is_it);
+    if (value == step_.values.end() || !configuration_.wanted[step_.inputs.size() + weight]) return;
+    for (int part = 0; part < value->parts; ++part) {
+      const Place to{{Buffer::kWeight, weight}, part * value->units};
+      const auto sum = std::ranges::find(graph_.sums, to, &Store::place);
+      if (sum == graph_.sums.end()) {
+        plan_.vector_gradients.push_back({to, value->units, -1, 0});
+        continue;
+      }
+      const int stage = writer_of(sum->node), own = import(stage, sum->node);
+      Work& work = work_[stage];
+      const auto [entry, is_new] = work.sum_columns.try_emplace(sum->node, work.summed);
+      if (is_new) work.graph.sums.push_back({{{Buffer::kSums}, std::exchange(work.summed, work.summed + value->units)}, own});
+      plan_.vector_gradients.push_back({to, value->units, stage, entry->second});
+    }
+  }
+
+  Type type_of(Buffer buffer) const {
+    switch (buffer.kind) {
+      case Buffer::kInput: return type_in(configuration_.inputs, {buffer});
+      case Buffer::kOutput: return type_in(configuration_.outputs, {buffer});
+      case Buffer::kScratch: return plan_.scratch[buffer.index].type;
+      default: return Type::kFloat32;
+    }
+  }
+
+  void list_tasks() {
+    std::map<int, int> tasks{{-1, -1}};  // of each stage
+    for (const auto& [stage, work] : work_) {
+      tasks[stage] = static_cast<int>(plan_.tasks.size());
+      plan_.tasks.insert(plan_.tasks.end(), work.products.begin(), work.products.end());
+      if (work.graph.size() == 0) continue;
+      Kernel kernel = generate_kernel(work.graph, step_, configuration_, [this](Buffer each) { return type_of(each); });
+      kernel.sum_columns = work.summed;
+      plan_.tasks.emplace_back(std::move(kernel));
+    }
+    for (LaunchPlan::VectorGradient& each : plan_.vector_gradients) each.task = tasks.at(each.task);
+  }
+
+  const step::Step& step_;
+  const Configuration& configuration_;
+  const Graph graph_;
+  std::vector<int> uses_, stages_;
+  std::set<int64_t> widths_of_steps_;
+  std::map<int, Work> work_;     // of each stage
+  std::map<int, Place> places_;  // of the nodes that are in memory as float32
+  std::map<std::vector<int>, std::pair<Place, int>> factors_;
+  LaunchPlan plan_;
+};
+
+}  // namespace
+
+LaunchPlan plan_launches(const step::Step& step, const Configuration& configuration) {
+  if (configuration.backward || configuration.saves) return Planner(step, configuration).plan();
+  // The tiling fixes the order of sums. Inference takes that of training, so that recomputing gives the same bits.
+  Configuration like_training = configuration;
+  like_training.saves = true;
+  for (const auto& task : plan_launches(step, like_training).tasks) {
+    const auto* kernel = std::get_if<Kernel>(&task);
+    if (kernel != nullptr && kernel->has_states) like_training.tiling = kernel->tiling;
+  }
+  like_training.saves = false;
+  try {
+    return Planner(step, like_training).plan();
+  } catch (const Unsupported&) {  // inference has left out a product that only the record needs
+    return Planner(step, configuration).plan();
+  }
+}
+
+}  // namespace torch_rnn::cuda::codegen

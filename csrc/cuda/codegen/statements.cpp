@@ -1,0 +1,127 @@
+#include "cuda/codegen/statements.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "cuda/device/arguments.h"
+
+namespace torch_rnn::cuda::codegen {
+namespace {
+
+void replace_all(std::string& text, const std::string& old, const std::string& fresh) {
+  for (size_t at = text.find(old); at != std::string::npos; at = text.find(old, at + fresh.size()))
+    text.replace(at, old.size(), fresh);
+}
+
+bool is_in(const std::vector<int>& nodes, int node) { return std::ranges::find(nodes, node) != nodes.end(); }
+
+}  // namespace
+
+const std::string& Statements::array_of(int node) {
+  arrays_.insert(node);
+  return names_.at(node);
+}
+
+void Statements::line(std::string text) {
+  end_loops();
+  items_.push_back({std::move(text)});
+}
+
+void Statements::comment(const std::string& text) {
+  end_loops();
+  // One that has nothing under it gives way.
+  while (!items_.empty() && items_.back().loop.empty() &&
+         (items_.back().line.empty() || items_.back().line.starts_with("//")))
+    items_.pop_back();
+  if (!items_.empty() && !items_.back().line.ends_with('{')) line("");
+  line("// " + text);
+}
+
+// Halves and small whole numbers stand in the text, since they rarely change and the compiler can simplify with them.
+std::string Statements::number(float value) {
+  if (std::isnan(value)) return "not_a_number()";
+  if (std::isinf(value)) return value > 0 ? "infinity()" : "(-infinity())";
+  const bool is_plain = std::abs(value) <= 16 && 2 * value == std::floor(2 * value);
+  if (!is_plain && std::ssize(constants_) < device::kMostConstants) {
+    constants_.push_back(value);
+    return "constant_" + std::to_string(constants_.size() - 1);
+  }
+  std::array<char, 32> digits{};
+  std::string text(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr);
+  text += text.find_first_of(".e") == std::string::npos ? ".0F" : "F";
+  return std::signbit(value) ? "(" + text + ")" : text;
+}
+
+void Statements::note_numbers(int node) {
+  for (const int operand : graph_[node].operands) {
+    if (graph_[operand].units > 0 || has(operand)) continue;
+    note_numbers(operand);
+    const auto* constant = graph_[operand].as<Constant>();
+    name(operand, constant != nullptr ? number(constant->value) : "(" + expression_text(operand, {}) + ")");
+  }
+}
+
+void Statements::compute(int expression) {
+  note_numbers(expression);
+  name(expression, fresh_name(graph_[expression].name));
+  waiting_.push_back(expression);
+}
+
+void Statements::end_loops() {
+  while (!waiting_.empty()) {
+    const int64_t units = graph_[waiting_.front()].units;
+    const auto others = std::ranges::stable_partition(waiting_, [&](int node) { return graph_[node].units == units; });
+    std::vector<int> loop(waiting_.begin(), others.begin());
+    waiting_.erase(waiting_.begin(), others.begin());
+    for (const int node : loop) {
+      for (const int operand : graph_[node].operands) {
+        if (!is_in(loop, operand)) arrays_.insert(operand);
+      }
+    }
+    items_.push_back({"", std::move(loop)});
+  }
+}
+
+std::string Statements::operand_text(int node, const std::vector<int>& loop) const {
+  const bool is_number = graph_[node].units == 0 || (is_in(loop, node) && !arrays_.contains(node));
+  return names_.at(node) + (is_number ? "" : "[e]");
+}
+
+std::string Statements::expression_text(int node, const std::vector<int>& loop) const {
+  std::string text = graph_[node].as<Expression>()->form;
+  const std::vector<int>& operands = graph_[node].operands;
+  for (size_t index = 0; index < operands.size(); ++index)
+    replace_all(text, "{" + std::to_string(index) + "}", operand_text(operands[index], loop));
+  replace_all(text, "{W}", layout_of(graph_[node].units));
+  return text;
+}
+
+std::string Statements::text() const {
+  std::string text;
+  int depth = 0;
+  const auto add = [&](const std::string& line) {
+    depth -= line.starts_with('}') ? 1 : 0;
+    text.append(line.empty() ? 0 : 2 * depth, ' ').append(line).append("\n");
+    depth += line.ends_with('{') ? 1 : 0;
+  };
+  for (const auto& [line, loop] : items_) {
+    if (loop.empty()) {
+      add(line);
+      continue;
+    }
+    const std::string layout = layout_of(graph_[loop.front()].units);
+    std::string arrays;
+    for (const int node : loop) {
+      if (arrays_.contains(node)) arrays.append(arrays.empty() ? "" : ", ").append(names_.at(node));
+    }
+    add(std::string(layout).append("::Values ").append(arrays).append(";"));
+    add("FOR_EACH_ELEMENT(" + layout + ") {");
+    for (const int node : loop)
+      add((arrays_.contains(node) ? "" : "const float ") + operand_text(node, loop) + " = " + expression_text(node, loop) + ";");
+    add("}");
+  }
+  return text;
+}
+
+}  // namespace torch_rnn::cuda::codegen

@@ -1,0 +1,22 @@
+// Compares a CUDA backend's pass over a small problem with the CPU engine's. It knows nothing but the step.
+#pragma once
+
+#include "cuda/pass.h"
+
+namespace torch_rnn {
+
+struct SelfTest {
+  // The directions of one layer. Only their steps and flags count, which tensors they have, and the dtypes of those.
+  std::span<const cuda::Pass> like;
+  int64_t steps, rows;  // at least 3 and 2
+  bool uses_tf32;
+
+  // What went wrong, or nothing. It waits for the stream, and draws no random numbers.
+  std::string find_fault(c10::function_ref<void(std::span<const cuda::Pass>)> run) const;
+};
+
+// A pass for `SelfTest::like` that has all it can have, in the dtype of `like`. Its further inputs may be bool.
+cuda::Pass pass_with_everything(std::shared_ptr<const step::Step> step, const Tensor& like, bool backward,
+                                bool has_bool_inputs);
+
+}  // namespace torch_rnn
