@@ -6,6 +6,8 @@ TOOL = PATH="$(VENV)/bin:$$PATH"
 CXX_FILES = $(shell find csrc torch_rnn examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 SANITIZED_TESTS ?= matches_reference plan 16_bits matches_torch sequences permute operator_properties \
   pairs stages int8 recompute step_text step_phases step_operator scan_random
+SANITIZED_CHECKS = stepwise scan options slstm persistent generated_steps
+TOO_SLOW_TO_SANITIZE = barrier or full_sizes or cudnn or bears or finds_a_fault or resident or demo
 # libstdc++ is preloaded because AddressSanitizer must find its functions at start-up, and Python does not link it.
 UNDER_ASAN = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0
@@ -23,7 +25,7 @@ help:
 	@echo "make install-check     install from the folder, from git and from an sdist"
 	@echo "make neon-check        run the NEON kernels under qemu, and the int8 kernels that this CPU lacks"
 	@echo "make sanitize          run the CPU engine under AddressSanitizer and UBSan, its barrier under ThreadSanitizer"
-	@echo "make cuda              compile the CUDA kernels for sm_80 and sm_90, load them and count their costs; needs no GPU"
+	@echo "make cuda              compile the CUDA kernels with nvcc and NVRTC, and count their costs; needs no GPU"
 	@echo "make emulate           run the CUDA kernels on the CPU, also under AddressSanitizer"
 	@echo "make gpu-check         build, check and time the CUDA backends on a GPU, with $(PYTHON) as it is"
 	@echo "make build             compile in place, for $(VENV)/bin/python"
@@ -80,10 +82,8 @@ sanitize: build needs-test
 emulate: export OMP_NUM_THREADS = 1
 emulate: build needs-test
 	$(RUN) -m build_support.package emulator
-	$(UNDER_ASAN) TORCH_RNN_EMULATOR_SEED=1 $(RUN) -m pytest -s tests/emulator/check_stepwise.py \
-	  tests/emulator/check_persistent.py tests/emulator/check_options.py tests/emulator/check_slstm.py \
-	  tests/emulator/check_scan.py \
-	  -k "not (barrier or full_sizes or cudnn or bears or finds_a_fault)" $(ARGS) > build/emulator/sanitized.log 2>&1 & \
+	$(UNDER_ASAN) TORCH_RNN_EMULATOR_SEED=1 $(RUN) -m pytest -s $(SANITIZED_CHECKS:%=tests/emulator/check_%.py) \
+	  -k "not ($(TOO_SLOW_TO_SANITIZE))" $(ARGS) > build/emulator/sanitized.log 2>&1 & \
 	$(RUN) -m pytest tests/emulator/check_*.py tests/test_cudnn.py $(ARGS); plain=$$?; \
 	wait $$!; sanitized=$$?; cat build/emulator/sanitized.log; exit $$((plain | sanitized))
 

@@ -206,7 +206,7 @@ class PersistentKernels::Runner {
         const Tensor &grad = side.pass.weight_grads[to.buffer.index], sums = task >= 0 ? side.sums[task] : Tensor();
         if (!grad.defined()) continue;
         list.sums[count++] = {address<float>(sums, 0, column), address(grad, 0, to.offset), task >= 0 ? sums.size(1) : 0,
-                              task >= 0 ? static_cast<int>(sums.size(0)) : 0, static_cast<int>(units)};
+                              task >= 0 ? static_cast<int>(sums.size(0)) : 0, static_cast<int>(units), grad.scalar_type() == at::kFloat};
         widest = std::max(widest, units);
         if (count == ColumnSums::kMost) launch_list();
       }

@@ -74,12 +74,11 @@ Tensors outcome_of(const Passes& passes) {
 // Its tensors are on the CPU, in the dtype of sums, and exact in the dtype of the passes that it is like.
 class Problem {
  public:
-  // A step may take roots and logarithms, so odd seeds make all positive.
-  Problem(const SelfTest& test, int seed)
+  Problem(const SelfTest& test, int seed, bool is_positive)
       : test_(test),
         dtype_(test.like.front().input().scalar_type()),
         sums_(dtype_ == at::kDouble ? at::kDouble : at::kFloat),
-        is_positive_(seed % 2 == 1),
+        is_positive_(is_positive),
         pattern_(/*bits=*/40, seed) {  // too fine for ties
     const Pass& like = test.like.front();
     if (like.active.defined() || like.reset.defined() || like.record_index.defined()) draw_flags();
@@ -237,13 +236,13 @@ struct Comparison {
 
 Comparison compare(const Tensors& actual, const Tensors& exact, const Tensors& rough, const Precision& precision) {
   Comparison comparison;
-  for (size_t index = 0; index < actual.size() && comparison.fault.empty(); ++index) {
+  for (size_t index = 0; index < actual.size(); ++index) {
     const Tensor left_out = exact[index].abs().add(rough[index].abs()).lt(precision.greatest).logical_not();
     const auto size_of = [&](const Tensor& each) { return each.masked_fill(left_out, 0).norm().item<double>(); };
     comparison.is_whole &= !left_out.any().item<bool>();
     // A gradient that cancels to nothing still has the rounding of its terms.
     const double size = std::max(size_of(exact[index]), 1.0), error = size_of(actual[index].sub(exact[index]));
-    if (!(error <= precision.tolerance * size + precision.times * size_of(rough[index].sub(exact[index]))))
+    if (comparison.fault.empty() && !(error <= precision.tolerance * size + precision.times * size_of(rough[index].sub(exact[index]))))
       comparison.fault = c10::str("tensor ", index, " of a small problem errs by ", error / size);
   }
   return comparison;
@@ -256,8 +255,9 @@ std::string SelfTest::find_fault(c10::function_ref<void(std::span<const Pass>)> 
   constexpr int kProblems = 4;
   const Precision precision = precision_of(like.front().input().scalar_type(), uses_tf32);
   std::vector<std::string> faults;
+  bool is_positive = false;
   for (int seed = 0; seed < kProblems; ++seed) {
-    const Problem problem = apart([&] { return Problem(*this, seed); });
+    const Problem problem = apart([&] { return Problem(*this, seed, is_positive); });
     const Passes passes = problem.on_device();
     run(passes);
     const Tensors actual = outcome_of(passes);
@@ -268,6 +268,8 @@ std::string SelfTest::find_fault(c10::function_ref<void(std::span<const Pass>)> 
     });
     if (fault.empty() && is_whole) return {};
     if (!fault.empty()) faults.push_back(fault);
+    // A step may take roots and logarithms. Positive problems show less, since their rows are much alike.
+    is_positive = !is_positive && !is_whole;
   }
   return faults.size() > 1 ? faults.front() : std::string();
 }

@@ -38,9 +38,9 @@ Tuner& tuner() {
   return *instance;
 }
 
-bool may_tune(const Tensor& input, int64_t steps) {
+bool may_tune(int64_t steps, int64_t rows) {
   const at::Context& context = at::globalContext();
-  return steps >= kFewestSteps && input.numel() > 0 && !context.deterministicAlgorithms() &&
+  return steps >= kFewestSteps && rows > 0 && !context.deterministicAlgorithms() &&
          !context.deterministicCuDNN() && cuda::has_runtime();
 }
 
@@ -217,7 +217,7 @@ Tensors trial_gradients(Tensors results, const Tensor& input) {
 }
 
 Choice tuned_choice(const Tunable& call, const Choice& by_rule, const Trial& trial) {
-  if (!may_tune(call.input, call.steps)) return by_rule;
+  if (!may_tune(call.steps, call.rows)) return by_rule;
   const std::pair key(call.input.device().index(), kind_of(call, by_rule.engine));
   Tuner& state = tuner();
   std::unique_lock lock(state.mutex);
@@ -243,7 +243,7 @@ Choice tuned_choice(const Call& call, bool trains, const Choice& by_rule, const 
   const bool has_choice = by_rule.engine == Engine::kCudnn || by_rule.engine == Engine::kStepwise;
   if (!has_choice || (backend != "auto" && backend != kOwnKernels) || cuda::is_traced(call.input)) return by_rule;
   const int64_t steps = (call.is_packed() ? call.batch_sizes : call.input).size(0);
-  if (!may_tune(call.input, steps)) return by_rule;
+  if (!may_tune(steps, call.hx.front().size(1))) return by_rule;
   const Call measured = as_measured(call);
   const auto stack = work_of(measured, units_of(call)).description;
   const auto has_stepwise = [&](bool may_run) {

@@ -45,6 +45,7 @@ struct Shadow {
 struct Barrier {
   int32_t made, phase = 0, bytes = 0;  // it was made in that epoch, by warp 0; so many bytes are outstanding
   bool has_arrival = false;
+  std::array<std::pair<int32_t, int32_t>, kMostWarps> seen{};  // for each warp, how many phases, and by which epoch
   Clock gathering, ended{};
   std::vector<std::shared_ptr<const Clock>> joined{};
   std::pair<std::shared_ptr<const Clock>, std::shared_ptr<const Clock>> last_waiter{};  // before and after its wait

@@ -21,7 +21,7 @@ import torch_rnn
 from torch_rnn.check._scans import matmul_in_tf32
 
 # These fit any step: a count of 0 is chosen as usual.
-TILINGS = [("block",), ("cluster", 2), ("grid", 2, 0, 2), ("cluster", 2, 0, 2, 2), ("block", 1, 1, 1, 2)]
+TILINGS = [("block",), ("cluster", 2), ("grid", 2, 0, 2), ("cluster", 2, 0, 2, 2), ("block", 1, 2, 1, 2)]
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +76,8 @@ def test_the_users_cells_in_each_transport(name, tiling):
     assert (ours <= 2 * theirs + 8 * torch.finfo(dtype).eps).all(), (ours, theirs)
 
 
-@pytest.mark.parametrize("name", cells.OURS)
+# The others have integer states, and so run in float64.
+@pytest.mark.parametrize("name", [each for each in cells.OURS if each not in ("AdaptiveLif", "Clockwork", "Greedy")])
 def test_cells_in_many_styles(name):
     ours, theirs = errors_beside_the_loop(cell_named(name, 0), torch.float32, rows=3, reverse=len(name) % 2 == 1)
     assert (ours <= 2 * theirs + 16 * torch.finfo(torch.float32).eps).all(), (ours, theirs)
@@ -186,8 +187,9 @@ def draw_case(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_step_equals_the_loop(seed):
     step, arguments, options = draw_case(seed)
-    # A team needs two groups of units.
-    has_team = any(line.startswith("product each") and int(before.split()[2]) > 8 for before, line in itertools.pairwise(step.lines))
+    # A team needs two groups of units in each head.
+    products = [(local.split(), line.split()) for local, line in itertools.pairwise(step.lines) if "product each" in line]
+    has_team = any(int(local[2]) > 8 * int(words[5]) for local, words in products)
     with tiled(*TILINGS[seed % len(TILINGS) * has_team]), controlled(seed=seed):
         assert_equals_loop(step, arguments, 2e-4, **options)
 
@@ -203,13 +205,22 @@ def test_a_team_sums_many_tokens_outside_the_steps():
 def test_the_operators_contract_holds(monkeypatch):
     for module in (operator, phases):
         monkeypatch.setattr(module, "assert_close", lambda *both: assert_close(*both[:2], 1e-5))
-    for shape in [(4, 3, 5), (1, 1, 1)]:
-        operator.test_arguments_may_have_any_strides_and_later_inputs_may_be_bool(shape)
     for steps, rows in [(0, 3), (3, 0)]:
         operator.test_without_tokens_the_states_pass_through(steps, rows)
     operator.test_packed_input_equals_padded_input()
     operator.test_what_is_declared_not_differentiable_gets_zeros()
     phases.test_a_port_that_is_given_nothing_passes_no_gradient()
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 5), (1, 1, 1)], ids=str)
+def test_arguments_may_have_any_strides_and_later_inputs_may_be_bool(shape):
+    step = operator.flagged_step()
+    x, h = torch.randn(shape[::-1], requires_grad=True), torch.randn(5, 1, requires_grad=True)
+    inputs = [each.permute(2, 1, 0).expand(4, 3, 5) for each in (x, torch.rand(shape[::-1]) < 0.5)]
+    arguments = inputs, [h.T.expand(3, 5)], [torch.randn(1).expand(5), torch.randn(5, 5).T]
+    actual, expected = step.scan(*arguments), step.loop(*arguments)
+    assert_identical(actual.pop(1), expected.pop(1))
+    assert_close(with_gradients(actual, [x, h]), with_gradients(expected, [x, h]), 1e-5)
 
 
 def test_gradients_may_be_expanded_or_absent():

@@ -107,7 +107,7 @@ def test_a_card_that_is_newer_than_nvrtc_gets_ptx():
 
 def test_other_lengths_batches_and_rates_need_few_other_kernels():
     with recorded() as sources, torch.no_grad():
-        for steps, rows, rate in [(3, 1, 0.1), (500, 7, 0.2), (41, 33, 0.3), (7, 64, 0.1)]:
+        for steps, rows, rate in [(3, 1, 0.1), (500, 7, 0.2), (41, 20, 0.3), (7, 32, 0.1)]:
             make("LSTM", 3, 256, dtype=torch.float16, backend="persistent", zoneout=rate, clip=rate).eval()(
                 torch.zeros(steps, rows, 3, dtype=torch.float16)
             )

@@ -143,7 +143,7 @@ bool has_phase_ended(int barrier, int parity) {
   }
   fiber.known = found.last_waiter.second;
   fiber.has_sent = false;
-  ++fiber.epoch;
+  found.seen[this_block().current / kLanes] = {found.phase, ++fiber.epoch};
   return true;
 }
 
@@ -151,7 +151,12 @@ void store_remote(int member, int byte, int barrier, const void* from, int bytes
   Block& block = this_block();
   if (member < 0 || member >= std::ssize(block.cluster)) fail("a store to a block outside the cluster");
   Block& target = *block.cluster[member];
-  barrier_of(target, barrier);
+  // A warp that is still to see one phase end would mistake the next but one for it.
+  const Barrier& counter = barrier_of(target, barrier);
+  for (int warp = 0; warp < std::ssize(target.offers) && counter.phase > 0; ++warp) {
+    if (counter.seen[warp].first < counter.phase || !knows(target, warp, counter.seen[warp].second))
+      fail("race in shared memory: an mbarrier may move on before a warp has seen its last phase");
+  }
   for (Shadow& shadow : checked_access(target, byte, bytes, true))
     shadow = {kUnderWay, 0, 0, static_cast<int16_t>(-1 - barrier / 8), 0};
   Fiber& fiber = block.fiber();

@@ -1,109 +1,168 @@
-"""What can be counted of the GPU backends' speed. `make cuda` prints each count, and fails if one has grown."""
+"""What NVRTC makes of the generated kernels, and what else can be counted of their speed without a GPU.
 
-import itertools
+`make cuda` prints each count, and fails if one is past its limit.
+"""
+
 import re
-import subprocess
-import sysconfig
-from functools import cache
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import cudnn_stand_ins
 import emulated
 import pytest
+import test_scan_cells as cells
 import torch
+from emulated import CARDS, controlled, set_up, tiled
+from generated import Binary, constant, of_steps, recorded, tiling_of
 from launch_count import small_launches
-from test_tiling import tiling
+from scan_loop import as_leaves, tensors_in
+from step_samples import with_idle_state
+from step_texts import OPERATIONS, REDUCTIONS, Step
 
 import torch_rnn
-from build_support import cuda
-from build_support.package import require_torch
+from torch_rnn.check._comparison import TF32, computing_in
 
-MATHS = {"float16": 0, "bfloat16": 1}
+# A kernel of the same design that was written by hand has these instructions and block barriers in a step of one warp,
+# forward and backward. The tiling is its transport, members and tiles.
+BY_HAND = [
+    (64, torch.bfloat16, ("block", 1, 1), (144, 205), (1, 2)),
+    (256, torch.bfloat16, ("cluster", 8, 1), (259, 356), (0, 1)),
+    (512, torch.bfloat16, ("cluster", 16, 2), (384, 489), (1, 1)),
+    (768, torch.float16, ("cluster", 16, 1), (360, 406), (1, 1)),
+    (512, TF32, ("cluster", 16, 1), (466, 571), (1, 1)),
+]
+CARD_OF = {80: "A100", 90: "H100", 120: "RTX 5090"}
+
+
+@pytest.fixture(autouse=True)
+def _emulated_gpu():
+    torch_rnn._C._testing.restart_proofs(checks=False)
+    with cudnn_stand_ins.installed(emulated.LIBRARY):
+        yield
 
 
 @pytest.fixture
-def hold(capsys):
-    def at_most(most, count, what):
+def show(capsys):
+    def show_line(line):
         with capsys.disabled():
-            print(f"\n{count:4} (at most {most:3})  {what} ", end="")
-        assert count <= most
+            print(f"\n{line} ", end="")
 
-    return at_most
-
-
-@cache
-def kernels():
-    """The instructions of each persistent kernel for sm_90, in the order of its listing."""
-    (tool,) = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/nvdisasm")
-    (binary,) = Path("build/objects").glob("persistent.*_90.cubin")
-    sections = re.split(
-        r"^\.text\.(\w+):$", subprocess.check_output([tool, "--print-code", binary], text=True), flags=re.M
-    )
-    return {
-        name: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ )?(.*?) ?;", text)
-        for name, text in zip(sections[1::2], sections[2::2], strict=True)
-    }
+    return show_line
 
 
-def lstm_kernel(side, dtype):
-    pattern = rf"Resident{side}INS_4LstmILNS_4LinkE0EEENS_13StandardRulesELb0ELNS0_4MathE{MATHS[dtype]}E"
-    (listing,) = (listing for name, listing in kernels().items() if re.search(pattern, name))
-    return listing
+def compiled(sources, architecture):
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda source: Binary.of(source, architecture), sources))
 
 
-def places(listing, pattern):
-    return [index for index, instruction in enumerate(listing) if re.match(pattern, instruction)]
+def sources_of_layer(kind, hidden, precision, card, rows=32, lengths=None, **options):
+    with computing_in(precision) as dtype, recorded(device=CARDS[card]) as sources:
+        layer = getattr(torch_rnn, kind)(8, hidden, backend="persistent", dtype=dtype, **options)
+        layer(torch.zeros(3, rows, 8, dtype=dtype), lengths=lengths)[0].sum().backward()
+    return sources
 
 
-@pytest.mark.parametrize("dtype", MATHS)
-def test_instructions_from_the_product_to_the_hand_over_of_h(hold, dtype):
-    """From the barrier after the last mma to the store that the other blocks wait for, with every branch between."""
-    listing = lstm_kernel("Forward", dtype)
-    start = next(index for index in places(listing, "BAR") if index > places(listing, "HMMA")[-1])
-    end = next(index for index in places(listing, r"STG\S*STRONG") if index > start)
-    assert len(places(listing[start:end], r"MUFU\.EX2")) == 5, "the cell does not lie between the two"
-    assert not places(listing[start:end], "CALL")
-    version = subprocess.check_output([cuda.find_nvcc(require_torch()), "--version"], text=True)
-    most = 119 if "release 13.0" in version else 128  # another compiler has its own ideas
-    hold(most, end - start, f"instructions from the product to the hand-over of h, LSTM in {dtype}")
+def hand_overs(source):
+    return len(set(re.findall(r"// Round (\d+) arrives", source))) * (constant(source, "kMembers") != "1")
 
 
-@pytest.mark.parametrize(("side", "dtype"), list(itertools.product(["Forward", "Backward"], MATHS)))
-def test_mma_that_wait_and_barriers(hold, side, dtype):
-    listing = lstm_kernel(side, dtype)
-    operands = [re.findall(r"\bR(?:\d+|Z)\b", listing[index]) for index in places(listing, "HMMA")]
-    assert len(operands) >= 8
-    waiting = sum(before[0] == after[3] for before, after in itertools.pairwise(operands))
-    hold(0, waiting, f"mma that add to the result of the one before, LSTM in {dtype}, {side.lower()}")
-    # The first follows the loading of the weights, before any step.
-    hold(2, len(places(listing, "BAR")) - 1, f"block barriers in a step, LSTM in {dtype}, {side.lower()}")
+def describe(name, source, binary):
+    side = "backward" if constant(source, "kIsBackward") == "true" else "forward "
+    counts = f"{binary.registers:3} registers, {binary.spills} bytes spilt, {binary.seconds:.1f} s"
+    if "Fragments<" in source:
+        step = f"{len(binary.step):4} instructions, {binary.count('HMMA'):3} mma, {binary.count('BAR')} barriers"
+        counts = f"{step}, {hand_overs(source)} hand-overs, {counts}"
+    return f"{name:32} {side} {counts} ({tiling_of(source)})"
 
 
-@pytest.mark.parametrize(
-    ("dtype", "hidden", "rows", "most"),
-    [
-        (torch.float16, 768, 16, (1, 1)),
-        (torch.float32, 768, 16, (1, 1)),
-        (torch.float32, 768, 64, (4, 1)),
-        (torch.float16, 1024, 64, (1, 1)),
-    ],
-)
-def test_passes_over_the_sequence_on_an_h100(hold, dtype, hidden, rows, most):
-    passes = [tiling("H100", hidden, rows, element_bytes=dtype.itemsize, backward=each)["passes"] for each in (0, 1)]
-    for side, count, limit in zip(("forward", "backward"), passes, most, strict=True):
-        hold(limit, count, f"passes, LSTM of {hidden} in {dtype}, batch {rows}, {side}")
-    assert passes[1] <= 2 * passes[0]
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize(("hidden", "precision", "tiling", "instructions", "barriers"), BY_HAND)
+def test_the_lstm_and_the_gru_come_near_a_kernel_by_hand(show, kind, hidden, precision, tiling, instructions, barriers):
+    transport, members, tiles = tiling
+    with tiled(transport, members, group_warps=hidden // members // 8, tiles=tiles):
+        sources = of_steps(sources_of_layer(kind, hidden, precision, "H100"))
+    binaries = compiled(sources, 90)
+    for source, binary in zip(sources, binaries, strict=True):
+        show(describe(f"{kind} {hidden} {precision} sm_90", source, binary))
+    for source, binary, by_hand, most_barriers in zip(sources, binaries, instructions, barriers, strict=True):
+        assert len(binary.step) <= 1.3 * by_hand
+        assert binary.count("BAR") <= most_barriers
+        assert (hand_overs(source), binary.spills) == (int(members > 1), 0)
 
 
-@pytest.mark.parametrize("backend", ["stepwise", "persistent"])
+@pytest.mark.parametrize("architecture", CARD_OF)
+@pytest.mark.parametrize(("kind", "precision"), [("LSTM", TF32), ("LSTM", torch.float32), ("GRU", torch.float16)])
+def test_a_layer_compiles_for_each_card_without_spills_or_atomics(show, kind, precision, architecture):
+    sources = sources_of_layer(kind, 256, precision, CARD_OF[architecture])
+    assert len(sources) == 3
+    for source, binary in zip(sources, compiled(sources, architecture), strict=True):
+        if "KERNEL(" in source:
+            show(describe(f"{kind} 256 {precision} sm_{architecture}", source, binary))
+        assert binary.spills == 0
+        assert not any(re.match(r"(ATOM|RED)\b|ATOMG|REDG", each) for each in binary.listing)
+
+
+@pytest.mark.parametrize("name", cells.SHARED_CELLS)
+def test_the_users_cells_compile(show, name):
+    """The cards and the dtypes take turns."""
+    turn = cells.SHARED_CELLS.index(name)
+    architecture, dtype = list(CARD_OF)[turn % 3], [torch.bfloat16, torch.float32][turn % 2]
+    cell = getattr(cells.shared_cells(), name)(256, 256).to(dtype)
+    with recorded(device=CARDS[CARD_OF[architecture]]) as sources:
+        results = torch_rnn.Scan(cell, backend="persistent")(*as_leaves(cell.example(3, 64), dtype))
+        sum(each.sum() for each in tensors_in(results)).backward()
+    for source, binary in zip(sources, compiled(sources, architecture), strict=True):
+        if "KERNEL(steps" in source:
+            show(describe(f"{name} {dtype} sm_{architecture}", source, binary))
+        assert binary.image.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("architecture", CARD_OF)
+def test_every_operation_reduction_and_option_compiles(architecture):
+    step = Step()
+    inputs = [step.input(40) for _ in range(3)]
+    code = [f"{name} {' '.join(f'p{index}' for index in range(arity))}" for name, (arity, _) in OPERATIONS.items()]
+    code += [f"add t{len(code) + index - 1} t{index}" for index in range(len(code) - 1)]
+    step.output(*step.pointwise("before", [*(("r", each) for each in inputs), "w"], ";".join([*code, f"set 3 t{len(code) - 1}"])))
+    step.output(*(step.reduce("after", kind, step.gather("after", (inputs[0], 39, -1, 40)), 2) for kind in REDUCTIONS))
+    with recorded(device=CARDS[CARD_OF[architecture]]) as sources:
+        results = with_idle_state(step).scan(*step.arguments(2, 2, torch.float16), backend="persistent")
+        sum(each.sum() for each in results).backward()
+        layer = torch_rnn.LSTM(8, 41, bidirectional=True, proj_size=9, zoneout=0.1, recurrent_dropout=0.1, layer_norm=True)
+        layer.backend, packed = "persistent", torch.nn.utils.rnn.pack_sequence([torch.ones(3, 8)])
+        layer(packed)[0].data.sum().backward()
+    assert len(sources) >= 7
+    assert all(each.image.startswith(b"\x7fELF") for each in compiled(sources, architecture))
+
+
+def test_a_card_that_nvrtc_does_not_know_gets_ptx():
+    source = sources_of_layer("GRU", 256, torch.float16, "H100")[0]
+    assert b"st.async" in Binary.of(source, 990).image
+
+
+def training_step(backend, dtype, **options):
+    layer = torch_rnn.LSTM(8, 256, backend=backend, dtype=dtype, **options)
+    x = torch.randn(3, 2, 8, dtype=dtype, requires_grad=True)
+    seed, sources = torch.randn(3, 2, 256 * (1 + layer.bidirectional), dtype=dtype), [x, *layer.parameters()]
+    return lambda: torch.autograd.grad(layer(x)[0], sources, seed)
+
+
+@pytest.mark.parametrize(("card", "dtype"), [("H100", torch.float16), ("H100", torch.float32), ("A100", torch.float16)])
+@pytest.mark.parametrize(("bidirectional", "most"), [(False, 10), (True, 15)])
+def test_launches_of_a_training_step(show, card, dtype, bidirectional, most):
+    step = training_step("persistent", dtype, bidirectional=bidirectional)
+    with set_up(has_precompiled_kernels=False), recorded(device=CARDS[card]):
+        with controlled() as counts:
+            step()
+            launches = counts.launches + counts.products
+            assert counts.waits == 0
+        launches += small_launches(step)
+    show(f"{launches:4} launches (at most {most}) to train an LSTM{' both ways' * bidirectional} in {dtype}, {card}")
+    assert launches <= most
+
+
 @pytest.mark.parametrize(("dtype", "most"), [(torch.float16, 12), (torch.float32, 10)])
-def test_small_launches_of_a_training_step(hold, backend, dtype, most):
-    layer = torch_rnn.LSTM(8, 40, 2, bidirectional=True, backend=backend, dtype=dtype)
-    x, seed = torch.randn(3, 2, 8, dtype=dtype, requires_grad=True), torch.randn(3, 2, 80, dtype=dtype)
-
-    def step():
-        torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], seed)
-
-    with cudnn_stand_ins.installed(emulated.LIBRARY), emulated.controlled(device=emulated.device(12, 24)):
-        step()
-        hold(most, small_launches(step), f"small launches, two layers both ways on {backend} in {dtype}")
+def test_small_launches_of_a_training_step_on_stepwise(show, dtype, most):
+    with controlled(skips_work=True):
+        launches = small_launches(training_step("stepwise", dtype, num_layers=2, bidirectional=True))
+    show(f"{launches:4} small launches (at most {most}), two layers both ways on stepwise in {dtype}")
+    assert launches <= most

@@ -174,10 +174,12 @@ class Allocator {
     // Without products a few spills cost less than a launch in every step.
     if (spare < (schedule_.products.empty() ? -4 * limit : 0)) return false;
     // The compiler schedules better with a margin, so that is given up only where shared memory is short.
+    constexpr int64_t kSafeMargin = 16;
     const int64_t taken = result_.shared_bytes;
     for (const int64_t margin : {28, 16, 8, 0}) {
       int64_t left = std::max<int64_t>(spare - margin, 0);
       result_.shared_bytes = taken;
+      result_.may_spill = margin < kSafeMargin || spare < kSafeMargin;
       for (Allocation::Fragments& each : result_.products) {
         each.held = std::min(each.slices, left / (4 * each.bands));
         left -= 4 * each.bands * each.held;

@@ -37,6 +37,7 @@ struct Allocation {
   std::vector<int64_t> round_bytes{};
   int64_t ring_at = 0, ring_words = 0;
   int64_t shared_bytes = 0, exchange_words = 0;
+  bool may_spill = false;
 };
 
 // Empty if the kernel does not fit on one processor.

@@ -62,7 +62,7 @@ double step_cycles(const Graph& graph, const Schedule& schedule, const Configura
     if (each.local.bytes > 0) cycles += 2 * kBarrier + 2 * static_cast<double>(each.local.bytes) / kSharedBytesPerCycle;
     if (configuration.backward) cycles += 4.0 * static_cast<double>(tiling.members * each.cuts);
   }
-  return cycles;
+  return allocation.may_spill ? 1.15 * cycles : cycles;
 }
 
 std::vector<Tiling> candidates_with_products(const Schedule& schedule) {

@@ -59,6 +59,7 @@ struct ColumnSum {
   void* to;
   Index row_stride;
   int rows, columns;
+  bool is_float32;  // or else `to` has the weights' dtype
 };
 
 struct ColumnSums {

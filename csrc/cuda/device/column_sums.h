@@ -18,7 +18,7 @@ KERNEL(sum_columns, 32 * ColumnSums::kWarps, ColumnSums) {
   if (warp > 0 || column >= job.columns) return;
   UNROLL for (int other = 1; other < ColumnSums::kWarps; ++other)
     sum += load_shared<float>(4 * (32 * other + thread_index()));
-  static_cast<Stored*>(job.to)[column] = narrowed<Stored>(sum);
+  store_as(job.is_float32, job.to, column, sum);
 }
 
 }  // namespace torch_rnn::device

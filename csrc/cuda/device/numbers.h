@@ -47,6 +47,15 @@ DEVICE T narrowed(float value) {
   }
 }
 
+// In float32, or else in the weights' dtype.
+DEVICE void store_as(bool is_float32, void* data, Index index, float value) {
+  if (is_float32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<Stored*>(data)[index] = narrowed<Stored>(value);
+  }
+}
+
 // None of these has a branch, so that a step's activations overlap. IEEE division would have one.
 constexpr float kLog2E = 1.44269504F;  // NOLINT(modernize-use-std-numbers)
 

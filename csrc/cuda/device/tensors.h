@@ -40,11 +40,7 @@ DEVICE void store_state(const Array& array, const Pass& pass, const typename W::
   UNROLL for (int e = 0; e < W::kElements; ++e) {
     if (!pass.has_row[e % kRows] || !W::has_unit(e / kRows)) continue;
     const Index index = unhoisted(pass.rows[e % kRows]) * array.row_stride + unhoisted(W::column(e / kRows)) * array.unit_stride;
-    if (array.is_float32) {
-      static_cast<float*>(array.data)[index] = values[e];
-    } else {
-      static_cast<Stored*>(array.data)[index] = narrowed<Stored>(values[e]);
-    }
+    store_as(array.is_float32, array.data, index, values[e]);
   }
 }
 
