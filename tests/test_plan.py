@@ -133,18 +133,6 @@ def test_a_computed_weight_is_frozen_as_the_next_call_in_eval_mode_would_have_it
     assert_close(plan.run(x), layer.eval()(x), 1e-6)
 
 
-def test_code_that_a_plan_leaves_out_gets_a_warning():
-    class Doubling(torch_rnn.GRU):
-        def forward(self, x):
-            return super().forward(2 * x)
-
-    hooked = torch_rnn.GRU(3, 4)
-    hooked.register_forward_hook(lambda *_: None)
-    for layer, message in [(Doubling(3, 4), "not its own forward"), (hooked, "not its hooks")]:
-        with pytest.warns(UserWarning, match=message):
-            Plan(layer)
-
-
 @pytest.mark.parametrize(
     "setting",
     [

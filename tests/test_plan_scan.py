@@ -187,25 +187,6 @@ def test_noise_is_fresh_in_each_call_and_follows_the_seed():
     assert len(torch.stack(runs[:2]).unique()) == 2 * x.numel()
 
 
-class Starting(nn.Module):
-    def __init__(self, start):
-        super().__init__()
-        self.initial_state = start
-
-    def forward(self, x, h):
-        return h + x
-
-
-def test_a_run_starts_from_zeros_only_if_the_cell_does():
-    x = torch.zeros(2, 1, 3)
-    assert_identical(Plan(Scan(Starting(torch.zeros_like)), 1, 2, example=(x,)).run(x + 1)[1], x[0] + 2)
-    for start in (torch.ones_like, torch.clone):
-        plan = stored_and_loaded(Plan(Scan(Starting(start)), 1, 2, example=(x, None)))
-        assert_identical(plan.stream()(x + 1)[1], x[0] + 2)
-        with pytest.raises(ValueError, match="hx must be given, since the cell's initial_state is not zeros"):
-            plan.run(x)
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.usefixtures("_widened_bfloat16")
 def test_16_bits_for_the_matrices_or_for_all(dtype):
@@ -391,15 +372,11 @@ class Noting(nn.Module):
         return self.gate * h + x
 
 
-def test_what_a_plan_leaves_out_gets_a_warning():
+def test_an_attribute_that_a_plan_does_not_assign_gets_a_warning():
     scan, x, h = Scan(Noting()), torch.randn(3, 2, 4), torch.randn(2, 4)
     with pytest.warns(UserWarning, match="does not assign the cell's 'gate'"):
         plan = Plan(scan, 2, 3, example=(x, h))
     assert_same(stored_and_loaded(plan).run(x, h), scan(x, h), 1e-6)
-    scan = Scan(nn.GRUCell(4, 4))
-    scan.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="not its hooks"):
-        Plan(scan, example=(x, h))
 
 
 def check_layer(kind, backend):

@@ -1,9 +1,13 @@
 """Stored plans. The file format is read and written here a second time, from the manual."""
 
+import contextlib
 import io
 import math
+import os
 import pickle
 import random
+import resource
+import stat
 import struct
 import zlib
 
@@ -17,6 +21,7 @@ from support import ALL_KINDS, ROOT, assert_close, assert_identical, make
 from test_matches_reference import draw_layer
 from test_plan import sequence
 from test_plan_scan import stored_and_loaded
+from torch import nn
 
 import torch_rnn
 from torch_rnn import Plan, Scan
@@ -198,6 +203,9 @@ def test_entries_that_do_not_fit_are_named(path):
         (scan, {"state.0.shape": integers(13)}, "'step' must be one with the states"),
         (scan, {"layers": integer(2**62)}, "'step' must be one with the states"),
         (scan, {"output.0.shape": integers(2**40, 2**40)}, "a row of output must have 1 to"),
+        (scan, {"weight.0": text("weight.0")}, "'weight.0' must be a tensor, or the name of a matrix"),
+        (scan, {"weight.0": text("absent.T")}, "'weight.0' must be a tensor, or the name of a matrix"),
+        (scan, {"initial_state.0": ("float32", [1, 1], bytes(4))}, "'initial_state.0' must be one row of that state"),
         (scan, {"sources": integers(1)}, "'sources' must be"),
         (scan, {"input.0.dtype": text("float32")}, "an input, a table and a key"),
         (scan, {lookup: integers(0, 0, 1, 0)}, "an input, a table and a key"),
@@ -227,3 +235,97 @@ def test_a_value_that_has_no_stored_form_is_refused():
     plan = Plan(Scan(lambda x, h: h + x[0]), example=(x, x[0][0]))
     with pytest.raises(TypeError, match="cannot be stored, since its input, state or output holds a dtype"):
         pickle.dumps(plan)
+
+
+@contextlib.contextmanager
+def room_for(size):
+    """A write past this size fails, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("room", [0, 100, 20_000])
+def test_a_save_that_fails_leaves_the_old_file_whole_and_nothing_else(room, path):
+    old, plan = bytes_of(Plan(torch_rnn.GRU(3, 4)), path), Plan(torch_rnn.GRU(32, 32))
+    (link := path.with_name("link")).symlink_to(path.name)
+    for each in (path, link, path.with_name("new")):
+        with pytest.raises(RuntimeError, match=r"cannot write .*File too large"), room_for(room):
+            plan.save(each)
+    with pytest.raises(ValueError, match="path must not hold a null byte"):
+        plan.save(f"{path}\0.new")
+    assert path.read_bytes() == old
+    assert set(path.parent.iterdir()) == {path, link}
+
+
+def test_a_save_keeps_links_permissions_pipes_and_open_readers(path):
+    first, second = Plan(torch_rnn.GRU(3, 4)), Plan(torch_rnn.LSTM(3, 4))
+    link, plain, pipe = path.with_name("l" * 255), path.with_name("plain"), path.with_name("pipe")
+    link.symlink_to(path.name)
+    old = bytes_of(first, link)
+    plain.touch()
+    assert path.stat().st_mode == plain.stat().st_mode
+    path.chmod(0o640)
+    with path.open("rb") as reader:
+        second.save(link)
+        assert reader.read() == old
+    assert (link.is_symlink(), stat.S_IMODE(path.stat().st_mode), repr(Plan.load(path))) == (True, 0o640, repr(second))
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        first.save(pipe)
+        assert reader.read() == old
+
+
+class Tied(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.mix = step, nn.Linear(96, 96)
+
+    def forward(self, x, h):
+        return self.step(self.mix, x, h)
+
+
+def runge_kutta(mix, x, h):
+    slopes = [torch.zeros_like(h)]
+    for share in (0, 0.5, 0.5, 1):
+        slopes.append(mix(h + share * slopes[-1]).tanh() + x)
+    return h + (slopes[1] + 2 * slopes[2] + 2 * slopes[3] + slopes[4]) / 6
+
+
+def there_and_back(mix, x, h):
+    return ((mix(h).tanh() + x) @ mix.weight).tanh()
+
+
+def embedding_and_head(mix, word, h):
+    h = (h + nn.functional.embedding(word, mix.weight)).tanh()
+    return mix(h), h
+
+
+@pytest.mark.parametrize(
+    ("step", "dtype"),
+    [
+        *((runge_kutta, each) for each in (torch.float32, torch.bfloat16, torch.int8)),
+        (there_and_back, torch.float32),
+        (embedding_and_head, torch.float32),
+    ],
+)
+def test_a_matrix_is_stored_once_however_often_the_cell_uses_it(step, dtype, path):
+    example = torch.randint(96, (3, 2)) if step is embedding_and_head else torch.randn(3, 2, 96), torch.randn(2, 96)
+    plan = Plan(Scan(Tied(step)), 2, 3, dtype, example=example)
+    stored = bytes_of(plan, path)
+    assert [kind for kind, sizes, _ in entries_in(stored).values() if sizes == [96, 96]] == [str(dtype)[6:]]
+    assert_identical(Plan.load(path).run(*example), plan.run(*example))
+    assert bytes_of(Plan.load(path), path) == stored
+
+
+def test_layers_that_share_a_matrix_store_it_once_and_one_other_bit_counts(path):
+    layer, x = torch_rnn.GRU(4, 4, num_layers=2), torch.randn(1, 4)
+    layer.weight_ih_l0.data[-1, -1] = 0
+    layer.weight_hh_l0 = layer.weight_ih_l1 = layer.weight_ih_l0
+    layer.weight_hh_l1.data.copy_(layer.weight_ih_l0)[-1, -1] = -0.0
+    entries = entries_in(bytes_of(Plan(layer), path))
+    assert [entries["weight.1"], entries["weight.4"], entries["weight.5"][0]] == [*[text("weight.0")] * 2, "float32"]
+    assert_close(Plan.load(path).run(x)[0], layer(x)[0], 1e-6)

@@ -2,6 +2,7 @@
 
 import operator
 import os
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 import torch
@@ -37,7 +38,7 @@ class Stream:
         Args:
             mask: a flag for each row of a frame, or for each step and row. Where it is false nothing is computed: the
                 state stays, and the output is zero.
-            reset: shaped like `mask`. Where it is true the row starts again from zeros.
+            reset: shaped like `mask`. Where it is true the row starts again from the initial state.
         """
         return _C.run_stream(self._native, input, mask, reset, out)
 
@@ -51,7 +52,7 @@ class Stream:
         self._native.set_state(state)
 
     def reset(self, rows: Any = None) -> None:
-        """Zeroes the state of these rows, given as indices or as a bool mask, or of all rows."""
+        """Gives the initial state to these rows, named by indices or by a bool mask, or to all rows."""
         self._native.reset(lengths_tensor(rows, "rows"))
 
 
@@ -69,6 +70,10 @@ class Plan:
 
     _obstacle: str | None = None  # to storing it
     _share_bytes = 0
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        ForkingPickler.register(cls, _for_another_process)
 
     def __init__(
         self,
@@ -90,7 +95,7 @@ class Plan:
             if _options.as_int("Plan", name, value).bit_length() > 63:
                 raise ValueError(f"Plan: {name} is out of range, got {value}")
         limits = operator.index(batch_size), operator.index(max_steps), dtype
-        _freezing.warn_of_what_is_left_out(layer, layer.scans if isinstance(layer, Stack) else ())
+        _freezing.refuse_code_around_recurrence(layer)
         with _freezing.as_in_inference(layer):
             if isinstance(layer, OperatorModule):
                 self._native = _C.Plan.of_layer(_freezing.options_of(layer), _freezing.weights_of(layer), *limits)
@@ -118,7 +123,7 @@ class Plan:
         return self._native.run(input, hx, None if lengths is None else lengths_tensor(lengths), mask, reset, out)
 
     def stream(self) -> Stream:
-        """A new stream, with a zero state and its own scratch."""
+        """A new stream, with its own scratch. It starts from the cell's `initial_state`, or else from zeros."""
         return Stream(self._native.stream())
 
     @property
@@ -137,7 +142,7 @@ class Plan:
         return self._native.temporary_bytes()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a file that `Plan.load` reads on any machine, in Python or in C++."""
+        """Writes a file that `Plan.load` reads on any machine, in Python or in C++. A failure keeps the old file."""
         _C.Plan.write_file(os.fsencode(path), self._to_bytes())
 
     @classmethod
@@ -180,4 +185,19 @@ class Plan:
         return f"Plan({self._notes.description})"
 
 
+def _for_another_process(plan: Plan) -> tuple[Any, ...]:
+    """As plain bytes. A tensor would go as shared memory, which is freed before a new process can open it."""
+    stored = plan._to_bytes()
+    content = bytearray(len(stored))
+    torch.frombuffer(content, dtype=torch.uint8).copy_(stored)
+    return _from_another_process, (type(plan), content, plan._native.device())
+
+
+def _from_another_process(kind: type[Plan], content: bytearray, device: torch.device) -> Plan:
+    plan = kind.__new__(kind)
+    plan._take_bytes(torch.frombuffer(content, dtype=torch.uint8), device)
+    return plan
+
+
+ForkingPickler.register(Plan, _for_another_process)
 torch.serialization.add_safe_globals([Plan])

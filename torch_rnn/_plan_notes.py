@@ -1,6 +1,7 @@
 """What only Python needs of a stored plan, as JSON: its description, and how a scan's tensors are nested."""
 
 import collections
+import functools
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -56,8 +57,18 @@ def _encoded(value: Any) -> list[Any]:
     return ["list" if isinstance(value, list) else "tuple", items]
 
 
+@functools.cache
+def _named_class(name: str, fields: tuple[str, ...]) -> Any:
+    """A new class, because a file must not choose what is imported. So pickle cannot find it by its name."""
+    members = {"__slots__": (), "__reduce__": lambda self: (_named_tuple, (name, fields, tuple(self)))}
+    return type(name, (collections.namedtuple(name, fields, rename=True),), members)
+
+
+def _named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+    return _named_class(name, fields)(*items)
+
+
 def _decoded(value: Any) -> Any:
-    """A named tuple gets a new class, because a file must not choose what is imported."""
     match value:
         case ["tensor"]:
             return Tensor
@@ -70,5 +81,5 @@ def _decoded(value: Any) -> Any:
         case ["tuple", items]:
             return tuple(map(_decoded, items))
         case ["named", items, name, fields]:
-            return collections.namedtuple(name, fields, rename=True)(*map(_decoded, items))
+            return _named_tuple(name, tuple(fields), tuple(map(_decoded, items)))
     raise ValueError("it nests tensors in an unknown way")

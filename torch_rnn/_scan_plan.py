@@ -12,13 +12,16 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torch_rnn import _C
 from torch_rnn._calls import as_state
-from torch_rnn._cell_calls import Arguments, Tree, initial_state
+from torch_rnn._cell_calls import Arguments
 from torch_rnn._compiler.evaluation import Evaluation, Weights
 from torch_rnn._compiler.graph import Columns, Level, Node, Opaque, Operand, Pointwise, Refusal, Source, Weight
 from torch_rnn._compiler.program import Program, Tokens
 from torch_rnn._compiler.sorting import is_integer
 from torch_rnn._compiler.stand_ins import has_values
+from torch_rnn._freezing import hooks_of
 from torch_rnn._loop import Positions
+from torch_rnn._plan_initial_state import initial_state_entries
+from torch_rnn._plan_modules import modules_reached_by
 from torch_rnn._stack import Stack
 from torch_rnn.scan import Scan
 
@@ -191,16 +194,6 @@ def _leaves(name: str, example: Any, rows: Sequence[tuple[Sequence[int], torch.d
     return entries
 
 
-def _starts_from_zeros(scan: Scan, arguments: Arguments) -> bool:
-    """Whether `state=None` gives zeros, or would be an error. An example of zeros alone would not tell."""
-    if not hasattr(scan.cell, "initial_state"):
-        return True
-    states: list[Tensor] = []
-    for inputs in (arguments.inputs, [each.new_ones(1, *each.shape[1:]) for each in arguments.inputs]):
-        Tree(initial_state(scan.cell, arguments.input_tree.filled(inputs), False), states)
-    return not any(each.any() for each in states)
-
-
 class FrozenScan:
     """Make it as in inference. `obstacle` says why the cell needs torch's share, if it does."""
 
@@ -214,6 +207,11 @@ class FrozenScan:
         if not all(map(has_values, (*slots, *arguments.inputs, *arguments.contexts))):
             raise ValueError("Plan: the cell's tensors and the example must have values, and not be meta or fake")
         for _, name in compiled.notes:
+            if any(map(hooks_of, modules_reached_by(scan))):
+                raise ValueError(
+                    f"Plan: a plan does not assign {name!r}, which may be the work of a forward hook in the cell. "
+                    "Remove the hook with handle.remove(), and return what it records in y_t"
+                )
             warnings.warn(f"Plan: a plan does not assign the cell's {name!r}; return it in y_t instead", stacklevel=3)
         rows = arguments.batch if arguments.contexts else 1
         if rows not in (1, batch_size):
@@ -230,7 +228,7 @@ class FrozenScan:
             "step": program.step.text,
             "reverse": scan.reverse,
             "batch_first": scan.batch_first,
-            "needs_state": not _starts_from_zeros(scan, arguments),
+            "needs_state": False,
             "needs_all_rows": rows > 1,
         }
         for index, (node, take) in enumerate(program.takers):
@@ -246,6 +244,8 @@ class FrozenScan:
         self.examples = x, state, y
         self.entries |= _leaves("input", x, [(each.shape[2:], each.dtype) for each in arguments.inputs])
         self.entries |= _leaves("state", state, states) | _leaves("output", y, outputs)
+        if isinstance(layer, Scan) and hasattr(layer.cell, "initial_state"):
+            self.entries |= initial_state_entries(layer.cell, arguments, batch_size, state)
 
         contexts: dict[Node, Tensor] = {
             node: arguments.contexts[node.index].reshape(rows, node.width)

@@ -101,6 +101,14 @@ void Plan::Core::add_states(Tensors& list, int64_t rows) const {
   for (const Leaf& leaf : signature.states) list.push_back(empty(signature.state_shape(leaf, rows), state_dtype()));
 }
 
+void Plan::Core::write_initial_state(at::TensorList states) const {
+  for (size_t index = 0; index < states.size(); ++index) {
+    const Tensor& state = states[index];
+    initial_state.empty() ? state.zero_()
+                          : state.view({state.size(0), initial_state[index].size(1)}).copy_(initial_state[index]);
+  }
+}
+
 void Plan::Core::run(const PlanJob& job, PlanWorkspace& workspace) const {
   if (frozen_ && !share_) return run_in_place(job, workspace);
   signature.is_of_layer ? run_layer_operator(job) : run_through_tensors(job, workspace);
@@ -248,6 +256,7 @@ PlanWorkspace Plan::Core::make_workspace() const {
 int64_t Plan::Core::persistent_bytes() const {
   int64_t bytes = frozen_ ? frozen_->weight_bytes() : 0;
   for (const Tensor& weight : weights_) bytes += static_cast<int64_t>(weight.nbytes());
+  for (const Tensor& state : initial_state) bytes += static_cast<int64_t>(state.nbytes());
   if (!wiring_) return bytes;
   for (const Tensor& table : wiring_->tables()) bytes += static_cast<int64_t>(table.nbytes());
   return bytes;

@@ -52,6 +52,8 @@ class Plan::Core {
   // Uninitialised.
   void add_states(Tensors& list, int64_t rows) const;
 
+  void write_initial_state(at::TensorList states) const;
+
   void run(const PlanJob& job, PlanWorkspace& workspace) const;
 
   PlanWorkspace make_workspace() const;
@@ -68,7 +70,8 @@ class Plan::Core {
   PlanOptions limits;
   Signature signature;
   std::string backend;
-  bool needs_state = false;     // zeros are not what the cell itself starts from
+  Tensors initial_state;        // the cell's own, [1 or batch_size, units] for each state; empty for zeros
+  bool needs_state = false;     // the cell's own is not known, since it is no constant
   bool needs_all_rows = false;  // each has its own context
 
  private:

@@ -12,9 +12,13 @@
 
 namespace torch_rnn {
 
-// Each is a bool, an integer, a float, a text, a list of integers, or a tensor of floats or of int8 with at least one
-// axis.
+// Each is a bool, an integer, a float, a text, a list of integers, a tensor of floats or of int8 with at least one
+// axis, or one of int64 with at least two.
 using Entries = std::map<std::string, c10::IValue>;
+
+// Replaces each matrix that has the bits of an earlier one by that one's name, and one that has the bits of its
+// transpose by the name and ".T". `EntryReader::tensors` undoes it.
+void name_repeated_matrices(Entries& entries);
 
 // Such as "float32".
 std::string short_name(at::ScalarType dtype);
@@ -44,6 +48,8 @@ class TORCH_RNN_API EntryReader {
   void finish() const;
 
  private:
+  Tensor tensor(const std::string& name);
+
   const Entries& entries_;
   std::set<std::string> read_;
 };

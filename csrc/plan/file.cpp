@@ -10,6 +10,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "plan/replace_file.h"
+
 namespace torch_rnn {
 namespace {
 
@@ -185,7 +187,7 @@ class Reader {
       std::ranges::copy(values, reinterpret_cast<char*>(list.data()));
       return list;
     }
-    TORCH_CHECK_VALUE(!sizes.empty() && (c10::isFloatingType(dtype) || dtype == at::kChar),
+    TORCH_CHECK_VALUE(!sizes.empty() && (c10::isFloatingType(dtype) || dtype == at::kChar || dtype == at::kLong),
                       "Plan: this torch_rnn does not read the type ", type, " of the stored entry '", name,
                       "'; a newer one may");
     Tensor tensor = at::empty(sizes, dtype);
@@ -195,6 +197,11 @@ class Reader {
 
   std::string_view rest_;
 };
+
+// The system would take what comes before a null byte for the whole path, which names another file.
+void check_path(const std::string& path) {
+  TORCH_CHECK_VALUE(path.find('\0') == std::string::npos, "Plan: path must not hold a null byte");
+}
 
 class File {
  public:
@@ -279,11 +286,17 @@ Entries decode(const Tensor& bytes) {
 }
 
 void write_file(const std::string& path, const Tensor& bytes) {
-  std::ofstream stream(path, std::ios::binary);
-  (stream << view_of(bytes)).flush();
-  TORCH_CHECK(stream.good(), "Plan: cannot write ", path, ": ", c10::utils::str_error(errno));
+  check_path(path);
+  try {
+    replace_file(path, view_of(bytes));
+  } catch (const std::system_error& error) {
+    TORCH_CHECK(false, "Plan: cannot write ", path, ": ", error.code().message());
+  }
 }
 
-Tensor read_file(const std::string& path) { return File(path).plan(); }
+Tensor read_file(const std::string& path) {
+  check_path(path);
+  return File(path).plan();
+}
 
 }  // namespace torch_rnn

@@ -10,7 +10,7 @@ namespace torch_rnn {
 TORCH_RNN_API Tensor encode(const Entries& entries);
 TORCH_RNN_API Entries decode(const Tensor& bytes);
 
-// Reading also finds the bytes in an archive of torch.save.
+// A write that fails leaves the old file whole. Reading also finds the bytes in an archive of torch.save.
 TORCH_RNN_API void write_file(const std::string& path, const Tensor& bytes);
 TORCH_RNN_API Tensor read_file(const std::string& path);
 

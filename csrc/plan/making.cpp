@@ -72,6 +72,20 @@ bool can_hold(at::ScalarType stored, const Tensor& weight) {
   return !cpu::suits_int8(weight.sizes()) || weight.isfinite().all().item<bool>();
 }
 
+Tensors read_initial_state(EntryReader& reader, const Signature& signature, at::Device device) {
+  Tensors states = reader.tensors("initial_state");
+  if (states.empty()) return states;
+  EntryReader::require(states.size() == signature.states.size() && signature.layers == 0, "initial_state",
+                       "a tensor for each state of a cell");
+  const int64_t rows = states.front().size(0) == 1 ? 1 : signature.batch_size;
+  for (size_t index = 0; index < states.size(); ++index) {
+    EntryReader::require(states[index].sizes().equals({rows, signature.states[index].units()}),
+                         c10::str("initial_state.", index), "one row of that state, or batch_size rows");
+    states[index] = states[index].to(device, states[index].scalar_type(), false, true, at::MemoryFormat::Contiguous);
+  }
+  return states;
+}
+
 Tensors copies_of(at::TensorList weights, at::ScalarType dtype) {
   Tensors copies;
   for (const Tensor& weight : weights)
@@ -194,6 +208,7 @@ Plan::Core::Core(EntryReader& reader, const Tensor& like, const PlanOptions& giv
   for (int64_t state = 0; fits && state < slices_ * listed; ++state)
     fits = signature.states[state % listed].units() == description_->state_units(state);
   EntryReader::require(fits, "step", "one with the states that are listed");
+  initial_state = read_initial_state(reader, signature, like.device());
   if (!share_) wiring_.emplace(reader, step, signature, like);
 
   if (like.is_cpu() && !cuda::is_on_gpu(like)) {
@@ -249,6 +264,8 @@ Entries Plan::Core::entries_of(const Plan& plan) {
   add_tensors(entries, "weight", weights);
   add_tensors(entries, "scale", scales);
   if (core.wiring_) add_tensors(entries, "table", core.wiring_->tables());
+  add_tensors(entries, "initial_state", core.initial_state);
+  name_repeated_matrices(entries);
   return entries;
 }
 

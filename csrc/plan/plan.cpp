@@ -5,10 +5,15 @@
 
 #include "plan/core.h"
 #include "plan/file.h"
+#include "plan/restarts.h"
 
 namespace torch_rnn {
 
 namespace {
+
+constexpr const char* kUnknownStart =
+    "the plan does not hold the cell's initial_state, which depends on the input, is random, differs in form from "
+    "the example's state, or was not stored";
 
 at::TensorList list_of(const Tensor& tensor) { return {&tensor, tensor.defined() ? size_t{1} : 0}; }
 
@@ -35,13 +40,16 @@ Tensors Plan::run(const PlanCall& call) const {
   const PlanMode mode;
   const Core& core = *core_;
   const std::vector<Leaf>& states = core.signature.states;
-  TORCH_CHECK_VALUE(!call.hx.empty() || !core.needs_state, kTitle,
-                    ": hx must be given, since the cell's initial_state is not zeros and a plan cannot call it");
+  TORCH_CHECK_VALUE(!call.hx.empty() || !core.needs_state, kTitle, ": hx must be given, since ", kUnknownStart);
   Tensors results;
   results.reserve(core.signature.outputs.size() + states.size());  // so that the job's lists stay where they are
   PlanJob job = core.job_for(kTitle, call, results);
   TORCH_CHECK(!core.needs_all_rows || job.layout.rows == core.limits.batch_size, kTitle, ": input must have all ",
               core.limits.batch_size, " rows (batch_size), since each has its own context, got ", job.layout.rows);
+  const bool takes_own = call.hx.empty() && !core.initial_state.empty();
+  TORCH_CHECK_VALUE(!takes_own || core.initial_state[0].size(0) == 1 || job.layout.rows == core.limits.batch_size,
+                    kTitle, ": hx must be given for fewer rows than batch_size, since the cell's initial_state ",
+                    "depends on the row or on their number");
   results.insert(results.end(), call.out.begin(), call.out.end());
   const size_t first = results.size();
   core.add_states(results, job.layout.rows);
@@ -49,11 +57,13 @@ Tensors Plan::run(const PlanCall& call) const {
 
   // With resets a row is several runs, of which one may end before another starts, and none may give a final state.
   Tensors apart;
+  const bool from_zeros = call.hx.empty() && !takes_own;
   if (job.reset.defined()) {
     for (const Tensor& state : job.final) state.zero_();
-    if (!call.hx.empty()) core.add_states(apart, job.layout.rows);
+    if (!from_zeros) core.add_states(apart, job.layout.rows);
   }
-  if (!call.hx.empty()) job.initial = job.reset.defined() ? apart : job.final;
+  if (!from_zeros) job.initial = job.reset.defined() ? apart : job.final;
+  if (takes_own) core.write_initial_state(job.initial);
   for (size_t state = 0; state < call.hx.size(); ++state) job.initial[state].copy_(call.hx[state]);
   PlanWorkspace workspace;
   core.run(job, workspace);
@@ -79,7 +89,9 @@ int64_t Plan::temporary_bytes() const { return core_->temporary_bytes(); }
 
 struct Stream::Own {
   std::shared_ptr<const Plan::Core> core;
-  Tensors state;  // changed in place, so that a CUDA graph can hold its addresses
+  Tensors state;                     // changed in place, so that a CUDA graph can hold its addresses
+  bool has_state = true;             // false until it is set, if the plan does not hold the initial one
+  std::optional<Restarts> restarts;  // unless the initial state is zeros
   PlanWorkspace workspace;
   std::atomic<bool> in_use = false;
 };
@@ -104,6 +116,16 @@ class Turn {
   std::atomic<bool>& in_use_;
 };
 
+void check_has_state(bool has_state) {
+  TORCH_CHECK_VALUE(has_state, kStreamTitle, ": state must be set first, to the cell's initial_state(x_t), since ",
+                    kUnknownStart);
+}
+
+void check_no_restart(const char* name, const Tensor& flags) {
+  TORCH_CHECK_VALUE(!flags.any().item<bool>(), kStreamTitle, ": ", name, " cannot start a row again, since ",
+                    kUnknownStart, "; set that row of the state instead");
+}
+
 Tensor mask_of(const Tensor& rows, int64_t batch) {
   const bool is_mask = rows.scalar_type() == at::kBool;
   TORCH_CHECK(is_mask ? rows.dim() == 1 && rows.size(0) == batch
@@ -127,6 +149,7 @@ Stream::Stream(std::shared_ptr<const Plan::Core> core) {
   own_ = std::make_unique<Own>();
   core->add_states(own_->state, core->limits.batch_size);
   own_->workspace = core->make_workspace();
+  if (!core->initial_state.empty()) own_->restarts.emplace(*core);
   own_->core = std::move(core);
   reset();
 }
@@ -153,7 +176,13 @@ Tensors Stream::operator()(const PlanCall& call) {
   PlanJob job = core.job_for(kStreamTitle, call, fresh);
   TORCH_CHECK(job.layout.rows == core.limits.batch_size, kStreamTitle, ": input must have all ", core.limits.batch_size,
               " rows (batch_size), got ", job.layout.rows);
+  check_has_state(own_->has_state);
+  if (core.needs_state && job.reset.defined()) check_no_restart("reset", job.reset);
   job.initial = job.final = own_->state;
+  if (own_->restarts && job.reset.defined()) {
+    own_->restarts->run(job, own_->workspace);
+    return fresh;
+  }
   if (job.reset.defined() && job.layout.steps > 1) {  // a row's last run may end before its first one starts
     for (const Tensor& state : own_->state) before.push_back(state.clone());
     job.initial = before;
@@ -166,11 +195,13 @@ Stream Stream::fork() const {
   Stream other(own_->core);
   const Turn turn(own_->in_use);
   for (size_t index = 0; index < own_->state.size(); ++index) other.own_->state[index].copy_(own_->state[index]);
+  other.own_->has_state = own_->has_state;
   return other;
 }
 
 Tensors Stream::state() const {
   const Turn turn(own_->in_use);
+  check_has_state(own_->has_state);
   Tensors copies;
   for (const Leaf& leaf : own_->core->signature.states)
     copies.push_back(own_->state[copies.size()].to(widened(leaf.dtype), false, true));
@@ -182,17 +213,23 @@ void Stream::set_state(at::TensorList state) {
   const Plan::Core& core = *own_->core;
   core.signature.check_states(core.checker(kStreamTitle), "state", state, core.limits.batch_size);
   for (size_t index = 0; index < state.size(); ++index) own_->state[index].copy_(state[index]);
+  own_->has_state = true;
 }
 
 void Stream::reset(const Tensor& rows) {
   const Turn turn(own_->in_use);
   const Plan::Core& core = *own_->core;
-  const int64_t batch = core.limits.batch_size;
-  const Tensor mask = rows.defined() ? mask_of(rows, batch).to(own_->state.front().device()).unsqueeze(1) : rows;
-  for (const Tensor& state : own_->state) {
-    mask.defined() ? state.view({std::max<int64_t>(core.signature.layers, 1), batch, -1}).masked_fill_(mask, 0)
-                   : state.zero_();
+  if (!rows.defined()) {
+    core.write_initial_state(own_->state);
+    own_->has_state = !core.needs_state;
+    return;
   }
+  const int64_t batch = core.limits.batch_size;
+  const Tensor mask = mask_of(rows, batch).to(core.device());
+  if (core.needs_state) check_no_restart("rows", mask);
+  if (own_->restarts) return own_->restarts->restart(own_->state, mask, {});
+  for (const Tensor& state : own_->state)
+    state.view({std::max<int64_t>(core.signature.layers, 1), batch, -1}).masked_fill_(mask.unsqueeze(1), 0);
 }
 
 }  // namespace torch_rnn

@@ -18,7 +18,7 @@ struct PlanOptions {
 // nested in Python.
 struct PlanCall {
   at::TensorList inputs{};
-  at::TensorList hx{};         // empty for zeros; a stream takes none
+  at::TensorList hx{};         // empty for the initial state; a stream takes none
   at::Tensor lengths{};        // a stream takes none
   at::Tensor mask{}, reset{};  // a flag for each step and row, laid out as the inputs
   at::TensorList out{};        // empty, or a tensor for each output
@@ -31,19 +31,21 @@ class TORCH_RNN_API Plan {
  public:
   Plan(const LayerOptions& options, at::TensorList weights, const PlanOptions& limits);
 
-  // `input` is a sequence, laid out as the layer's, or a frame [batch, features]. `hx` is empty for zeros. Returns the
-  // output, which is `out` if that is defined, and the final states.
+  // `input` is a sequence, laid out as the layer's, or a frame [batch, features]. `hx` is empty for the initial state,
+  // which is zeros unless a scan's cell has its own. Returns the output, which is `out` if that is defined, and the
+  // final states.
   std::vector<at::Tensor> run(const at::Tensor& input, at::TensorList hx = {}, const at::Tensor& lengths = {},
                               const at::Tensor& out = {}) const;
 
   // Returns the outputs, and then the final states.
   std::vector<at::Tensor> run(const PlanCall& call) const;
 
-  // `load` reads what `save` wrote, here or in Python, and a file of Python's torch.save that holds one plan.
+  // A `save` that fails leaves the old file whole. `load` reads what `save` wrote, here or in Python, and a file of
+  // Python's torch.save that holds one plan.
   void save(const std::string& path) const;
   static Plan load(const std::string& path, at::Device device = at::kCPU);
 
-  // Starts from zeros, and keeps the plan's weights alive.
+  // Starts from the initial state, and keeps the plan's weights alive.
   Stream stream() const;
 
   const PlanOptions& options() const;
@@ -80,7 +82,7 @@ class TORCH_RNN_API Stream {
   std::vector<at::Tensor> state() const;
   void set_state(at::TensorList state);
 
-  // Zeroes these rows, given as indices or as a mask, or all of them.
+  // Gives the initial state to these rows, named by indices or by a mask, or to all. A call's `reset` does the same.
   void reset(const at::Tensor& rows = {});
 
  private:
