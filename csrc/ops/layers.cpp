@@ -14,6 +14,7 @@
 #include "ops/backend.h"
 #include "ops/checks.h"
 #include "ops/run.h"
+#include "ops/saved_copies.h"
 #include "ops/tuner.h"
 #include "torch_rnn/layer.h"
 
@@ -154,21 +155,6 @@ class Layout {
   bool batched_ = true, transposed_ = false;
 };
 
-// The engine saves the input and the states for backward, so they may not change in place, as in `x += layer(x)[0]`.
-// On the CPU torch.nn allows that where it has had to copy the input, and where the weights are frozen.
-void copy_what_torch_would_not_save(Call& call) {
-  if (!at::GradMode::is_enabled() || !call.input.is_cpu() || at::isTensorSubclassLike(call.input)) return;
-  const bool copies_input =
-      !call.weights[0].requires_grad() || (call.options.batch_first && !call.input.is_contiguous());
-  const bool copies_states = !call.weights[1].requires_grad();
-  if (!copies_input && !copies_states) return;
-  if (std::ranges::none_of(call.differentiable(), &Tensor::requires_grad)) return;
-  if (copies_input) call.input = call.input.clone(at::MemoryFormat::Contiguous);
-  if (copies_states) {
-    for (Tensor& state : call.hx) state = state.clone();
-  }
-}
-
 bool trains(const Call& call) {
   return at::GradMode::is_enabled() && std::ranges::any_of(call.differentiable(), &Tensor::requires_grad);
 }
@@ -187,8 +173,8 @@ Engine engine_for(Call& call) {
   return choice.engine;
 }
 
-Tensors run_in_layout(Call& call, const Layout& layout, Engine engine) {
-  if (engine != Engine::kTorch) copy_what_torch_would_not_save(call);
+Tensors run_in_layout(Call& call, const Layout& layout, Engine engine, bool is_stock) {
+  if (engine == Engine::kCpu) copy_what_torch_would_not_save(call, is_stock);
   return layout.restore(run_scan(call, layout.units(), engine), call, engine);
 }
 
@@ -295,7 +281,7 @@ TORCH_LIBRARY(torch_rnn, library) {
 Tensors run_public(Call& call) {
   call.options.return_output = !call.options.single_step;
   const Layout layout(call);
-  return run_in_layout(call, layout, engine_for(call));
+  return run_in_layout(call, layout, engine_for(call), /*is_stock=*/false);
 }
 
 bool weights_have_sizes(const Call& call, int64_t inputs, int64_t hidden) {
@@ -313,7 +299,7 @@ Attempt run_if_fused(Call& call) {
   }
   if (const Choice choice = choose_engine(call, Caller::kPublic); choice.engine != Engine::kCpu)
     return {.obstacle = choice.reason};
-  return {.results = run_in_layout(call, *layout, Engine::kCpu)};
+  return {.results = run_in_layout(call, *layout, Engine::kCpu, /*is_stock=*/true)};
 }
 
 Tensors run_layer(const LayerOptions& options, const Tensor& input, at::TensorList hx, at::TensorList weights,
