@@ -133,6 +133,85 @@ def test_an_input_may_change_in_place_where_torch_allows_it(kind, is_frozen):
     assert_close(seeded(lambda: residual(torch_rnn.convert(theirs))), expected)
 
 
+def beside_the_input(convert):
+    layer, buffer = convert(nn.LSTM(4, 3)), torch.randn(5, 2, 6)
+    y = layer(buffer[..., :4])[0]
+    buffer[..., 4:] = 1
+    y.sum().backward()
+    return [each.grad for each in layer.parameters()]
+
+
+def bias_of_a_gru(convert):
+    layer = convert(nn.GRU(4, 3))
+    y = layer(torch.randn(5, 2, 4))[0]
+    layer.bias_hh_l0.detach().add_(1)
+    y.sum().backward()
+    return [each.grad for each in layer.parameters()]
+
+
+def bias_before_a_gradient_penalty(convert):
+    layer, x = convert(nn.GRU(4, 3)), values(5, 2, 4, dtype=torch.float32)
+    y = layer(x)[0]
+    layer.bias_ih_l0.detach().add_(1)
+    torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().sum().backward()
+    return [x.grad, *(each.grad for each in layer.parameters())]
+
+
+def state_in_a_buffer(convert):
+    layer, buffer = convert(nn.LSTM(4, 3)), torch.randn(2, 1, 2, 6)
+    y = layer(torch.randn(5, 2, 4), tuple(buffer[..., :3]))[0]
+    buffer.zero_()
+    y.sum().backward()
+    return [each.grad for each in layer.parameters()]
+
+
+@pytest.mark.parametrize(
+    "program", [beside_the_input, bias_of_a_gru, bias_before_a_gradient_penalty, state_in_a_buffer]
+)
+def test_a_program_that_changes_an_argument_before_backward_runs_as_with_torch(program):
+    expected = seeded(lambda: program(lambda layer: layer))
+    with enabled() as reasons:
+        assert_close(seeded(lambda: program(lambda layer: layer)), expected, 1e-5)
+    assert reasons == [""]
+    assert_close(seeded(lambda: program(torch_rnn.convert)), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("LSTM", {"proj_size": 2, "num_layers": 2}), ("GRU", {"bidirectional": True}), *((each, {}) for each in CELLS)],
+)
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_backward_sees_every_argument_as_it_was_in_the_call(kind, options, create_graph):
+    layer, x = getattr(nn, kind)(3, 4, **options).double(), values(*[3] * (kind in KINDS), 2, 3)
+    hx = random_state(layer, 2)
+    sources = [x, *flat(hx), *layer.parameters()]
+    expected = torch.autograd.grad(flat(layer(x, hx))[0].sum(), sources)
+    with enabled() as reasons:
+        loss = flat(layer(x, hx))[0].sum()
+    for each in sources:
+        each.detach().fill_(torch.nan)
+    assert reasons == [""]
+    assert_close(torch.autograd.grad(loss, sources, create_graph=create_graph), expected)
+
+
+def test_the_steps_of_a_loop_share_one_copy_of_a_matrix_until_it_changes():
+    def program(saved):
+        cell, h = nn.GRUCell(5, 7).double(), None
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda each: saved.append(each) or each.clone(), lambda each: each
+        ):
+            for time, x in enumerate(values(6, 2, 5)):
+                cell.weight_hh.data.mul_(2 if time == 3 else 1)  # which leaves its version alone
+                h = cell(x, h)
+        return with_gradients(h, list(cell.parameters()))
+
+    expected, saved = seeded(lambda: program([])), []
+    with enabled():
+        assert_close(seeded(lambda: program(saved)), expected)
+    assert [len({each.data_ptr() for each in saved if each.shape == (21, width)}) for width in (5, 7)] == [1, 2]
+
+
 def under(context):
     def call(layer, x):
         with context():
@@ -162,6 +241,7 @@ def with_one_bias(_, x):
         (lambda layer, x: layer(x[:, :0]), "empty"),
         (lambda _, x: nn.GRU(3, 4, dtype=torch.cfloat)(x.cfloat()), "float64, float32"),
         (with_one_bias, "do not fit"),
+        (lambda *_: nn.LSTMCell(256, 256)(torch.ones(1, 256)), "one row"),
         (lambda *_: nn.RNNCell(256, 256)(torch.ones(1, 256)), "as fast"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -108,6 +108,15 @@ bool is_as_fast_in_torch(const Call& call) {
   return weights >= 1 << 15 && weights < 1 << 20;
 }
 
+// In training the engine compares the matrices with its saved copies (ops/saved_copies.h), which one row does not
+// repay.
+bool trains_large_cell_on_one_row(const Call& call) {
+  if (!call.options.single_step || call.weights.size() < 2 || call.input.dim() != 2 || call.input.size(0) != 1)
+    return false;
+  return call.weights[0].numel() + call.weights[1].numel() >= 1 << 19 && at::GradMode::is_enabled() &&
+         std::ranges::any_of(call.differentiable(), &Tensor::requires_grad);
+}
+
 // Why only torch's kernel would do what torch does, or as fast, or null. The rest is up to the operators' checks.
 const char* obstacle_for(const Call& call) {
   if (call.input.defined() && call.input.is_cuda()) return "calls on CUDA stay with torch";
@@ -123,6 +132,7 @@ const char* obstacle_for(const Call& call) {
   }
   if (at::autocast::is_autocast_enabled(at::kCPU)) return "under autocast, torch's results have other dtypes";
   if (is_as_fast_in_torch(call)) return "torch's RNNCell is as fast at this size";
+  if (trains_large_cell_on_one_row(call)) return "torch trains a cell of this size as fast on one row";
   const bool lacks_batch = !call.is_packed() && call.input.dim() != (call.options.single_step ? 2 : 3);
   return lacks_batch || call.hx.empty() ? "the batch axis or the state is missing" : nullptr;
 }
