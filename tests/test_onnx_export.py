@@ -161,6 +161,18 @@ def test_a_scanned_layer_keeps_its_dtype(dtype, tolerance, path):
     torch.testing.assert_close(run_file(path, [x]), list(model(x)), atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "masks"), [("RNN", {}, False), ("GRU", {}, True), ("LSTM", {"proj_size": 2}, False)]
+)
+def test_a_file_refuses_a_length_outside_its_steps(kind, options, masks, path):
+    model = Calling(with_mask if masks else with_lengths, layer_of(kind, **options)).eval()
+    axes = ["TB3", *["TB"] * masks, "B"]
+    export(model, sample(axes, 5, 2, [5, 2]), axes, path, dynamo=False)
+    for length in (-1, 4):
+        with pytest.raises(Exception, match=r"sequence_lens|out of data bounds"):
+            run_file(path, sample(axes, 3, 2, [3, length]))
+
+
 def test_packed_input_exports_with_a_reset(path):
     def function(layer, x, lengths, reset):
         packed, state = layer(pack_padded_sequence(x, lengths, True, enforce_sorted=False), reset=reset)

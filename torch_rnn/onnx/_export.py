@@ -133,6 +133,8 @@ def _run_masked_stack(
         active = active & (steps_so_far <= lengths)
     active_so_far, counts = active.to(torch.int64).cumsum(0), active.to(torch.int64).sum(0)
     places = (torch.where(active, active_so_far, counts + steps_so_far - active_so_far) - 1).unsqueeze(2)
+    if lengths is not None:  # the node gets a length outside [0, T] as it is, and refuses it
+        counts = torch.where((lengths < 0) | (lengths > torch.ones_like(steps_so_far).sum(0)), lengths, counts)
     y, states = _run_stack(cell, given, x.scatter(0, places.expand_as(x), x), hx, counts)
     return y.gather(0, places.expand_as(y)), states
 

@@ -75,7 +75,7 @@ def run_node(
     h, c = [*initial, None, None][:2]
     lengths = None if lengths is None else lengths.to(x.device, torch.int32)
     # ONNX Runtime's RNN mishandles a length of 0, so there such a row takes one step, which is dropped.
-    steps = lengths.clamp(min=1) if lengths is not None and cell == "rnn" else lengths
+    steps = torch.where(lengths == 0, 1, lengths) if lengths is not None and cell == "rnn" else lengths
     y, *final = _emit(cell, x, [weights.W, weights.R, weights.B, steps, h, c, weights.P], attributes)
     if lengths is None:
         return y, final

@@ -56,7 +56,11 @@ def _flags(graph: Graph, call: Call) -> tuple[Value | None, Value | None]:
     times = graph.add("Unsqueeze", graph.add("Range", graph.index(0), steps, graph.index(1)), [1])
     active, reset = call.mask, call.reset
     if call.lengths:
-        within = graph.add("Less", times, call.lengths)
+        # ONNX has no assertion, but a look-up fails for a length outside [0, T].
+        beyond = graph.add("Add", steps, graph.index(1))
+        places = graph.add("Where", graph.add("Less", call.lengths, [0]), beyond, call.lengths)
+        lengths = graph.add("Gather", graph.add("Range", graph.index(0), beyond, graph.index(1)), places, axis=0)
+        within = graph.add("Less", times, lengths)
         active = graph.add("And", active, within) if active else within
     if reset and active:
         reset = graph.add("And", reset, active)
