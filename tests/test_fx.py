@@ -101,9 +101,12 @@ def test_a_hook_or_a_subclass_runs_once(kind):
 
 @pytest.mark.parametrize("kind", [torch_rnn.GRU, Subclass])
 @pytest.mark.parametrize("wrap", [Holder, lambda layer: layer], ids=["held", "root"])
-def test_train_and_eval_act_after_tracing(kind, wrap):
+@pytest.mark.parametrize(
+    "copied", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))], ids=["copy", "pickle"]
+)
+def test_train_and_eval_act_after_tracing(kind, wrap, copied):
     model, x = wrap(kind(3, 4, zoneout=0.5)), torch.randn(5, 2, 3)
-    traced = copy.deepcopy(fx.symbolic_trace(model))
+    traced = copied(copied(fx.symbolic_trace(model)))
     assert not torch.equal(flat(traced(x))[0], flat(traced(x))[0])
     assert_identical(traced.eval()(x), model.eval()(x))
 
@@ -124,7 +127,8 @@ def test_a_constant_input_leaves_the_layer_trainable():
     model, h = Generator(torch_rnn.GRU(3, 4, zoneout=0.5)), torch.randn(1, 2, 4)
     traced = fx.symbolic_trace(model)
     model.layer.weight_hh_l0.data *= 2
-    assert_identical(traced.eval()(h), model.eval()(h))
+    for each in (pickle.loads(pickle.dumps(traced)), traced):
+        assert_identical(each.eval()(h), model.eval()(h))
 
 
 def test_a_traced_model_can_be_interpreted_transformed_and_compiled():

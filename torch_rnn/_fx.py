@@ -52,8 +52,22 @@ def record_module(module: nn.Module, forward: Callable[..., Any], *arguments: An
     return tracer.create_proxy("call_module", tracer.path_of_module(module), arguments, given)
 
 
-def training_flag(module: nn.Module, input: Any) -> Any:
+def training_flag(module: Any, input: Any) -> Any:
     """`module.training` as the graph reads it when it runs, so that train() and eval() work after tracing."""
     if (tracer := _module_tracer(module, input)) is None:
         return module.training
-    return tracer.create_proxy("get_attr", f"{tracer.path_of_module(module)}.training".removeprefix("."), (), {})
+    anchor = input if isinstance(input, Proxy) else module._weights()
+    return _read_mode(tracer, tracer.path_of_module(module), anchor)
+
+
+def _read_mode(tracer: Any, path: str, anchor: Any) -> Any:
+    flag = tracer.create_proxy("get_attr", f"{path}.training".removeprefix("."), (), {})
+    return tracer.create_proxy("call_function", _mode_at, (flag, path, anchor), {})
+
+
+def _mode_at(flag: bool, path: str, anchor: Any) -> Any:
+    """`flag`, read from the module at `path`. A graph is traced again when it is unpickled, which would fix a bool."""
+    tracer = _tracer_of(anchor) if is_tracing() else None
+    if isinstance(tracer, Tracer) and getattr(dict(tracer.root.named_modules()).get(path), "training", None) is flag:
+        return _read_mode(tracer, path, anchor)
+    return flag
