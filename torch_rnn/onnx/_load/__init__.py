@@ -12,6 +12,8 @@ def load(path: str | os.PathLike[str], *, max_bytes: int = 2**30) -> dict[str, L
     Subgraphs and functions are searched too. Weights may be computed from constants, or be external data inside the
     model's folder. A node's initial state and lengths are not part of its layer, but arguments of a call.
 
+    A warning names each recurrence that is no such node, and each initial state or lengths that the file holds.
+
     Args:
         max_bytes: the limit for all tensors that are read or computed on the way, taken together. It holds again
             for the layers' parameters.

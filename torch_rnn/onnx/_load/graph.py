@@ -49,6 +49,9 @@ class Scope:
             raise ValueError(f"nothing defines the value {name!r}")
         return self.outer.find(name)
 
+    def is_within(self, other: "Scope") -> bool:
+        return self is other or (self.outer is not None and self.outer.is_within(other))
+
     def is_absent(self, name: str) -> bool:
         if name in self.absent:
             return True
@@ -87,7 +90,7 @@ def _unchanged_by_loop(loop: Node, body: onnx.GraphProto) -> dict[str, Value]:
 
 class Model:
     def __init__(self, file: File) -> None:
-        self._file, self._called = file, 0
+        self.file, self._called = file, 0
         self._functions = {(each.domain, each.name, each.overload): each for each in file.model.functions}
         self._arrays: dict[Value, Array] = {}
         # In graph order. Those of a subgraph or a function follow the node that holds or calls it.
@@ -170,7 +173,7 @@ class Model:
             yield from filter(None, source.inputs())
             self._run(source)
         else:
-            self._arrays[value] = self._file.array(source)
+            self._arrays[value] = self.file.array(source)
 
     def _run(self, node: Node) -> None:
         operator = OPERATORS.get(node.proto.op_type) if is_standard(node.proto) else None
@@ -179,7 +182,7 @@ class Model:
         inputs = [each and self._known(each) for each in node.inputs()]
         try:
             with np.errstate(all="ignore"):
-                results = operator(Call(inputs, node.attributes(), len(node.proto.output), self._file))
+                results = operator(Call(inputs, node.attributes(), len(node.proto.output), self.file))
             for name, array in zip(node.proto.output, results if isinstance(results, list) else [results], strict=True):
                 self._arrays[Value(node.scope, name)] = np.asarray(array)
         except MALFORMED as error:

@@ -14,7 +14,8 @@ from torch_rnn._library import NODE_OPERATORS
 from torch_rnn.layers import GRU, LSTM, RNN
 from torch_rnn.onnx import _conventions as conventions
 from torch_rnn.onnx._load.file import Array, Budget, File
-from torch_rnn.onnx._load.graph import MALFORMED, Model, Node, Scope, is_standard
+from torch_rnn.onnx._load.graph import MALFORMED, Model, Node, is_standard
+from torch_rnn.onnx._load.omissions import left_out
 
 _LAYERS: dict[str, type[LSTM | GRU | RNN]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
 _VENDORS_NODES = ("DynamicQuantizeLSTM", "AttnLSTM")  # recurrent, so not to be passed over in silence
@@ -171,24 +172,6 @@ def _is_recurrent(node: Node) -> bool:
     return node.proto.op_type in (_LAYERS if is_standard(node.proto) else _VENDORS_NODES)
 
 
-def _warn_of_scans(path: Path, model: Model, recurrent: Sequence[Node]) -> None:
-    """A Scan is a recurrence too, unless it only repeats layers that are loaded."""
-    around: set[Scope] = set()
-    for node in recurrent:
-        scope: Scope | None = node.scope
-        while scope is not None and scope not in around:
-            around.add(scope)
-            scope = scope.outer
-    scans = [node for node in model.nodes if is_standard(node.proto) and node.proto.op_type == "Scan"]
-    if scans := [node for node in scans if around.isdisjoint(each.scope for each in node.branches.get("body", ()))]:
-        others = f" and {len(scans) - 1} more" if len(scans) > 1 else ""
-        warnings.warn(
-            f"onnx.load: {path}: no layer is made of {scans[0]}{others}. Only LSTM, GRU and RNN nodes are loaded. "
-            "A torch_rnn.Scan, or a layer with layer_norm, proj_size, zoneout or reset, is exported as a Scan node",
-            stacklevel=4,
-        )
-
-
 def load(path: Path, max_bytes: int) -> dict[str, LSTM | GRU | RNN]:
     # The layers have a budget of their own, since many nodes may share one constant and each gets a copy.
     budget, layers, place = Budget(max_bytes, "layers"), {}, str(path)
@@ -200,7 +183,10 @@ def load(path: Path, max_bytes: int) -> dict[str, LSTM | GRU | RNN]:
                 place = f"{path}, {node.proto.op_type} node {name!r}"
                 layers[name] = _layer(node, model, budget)
                 _warn_of_disputed_defaults(place, node)
+        place = str(path)
+        omissions = list(left_out(model, dict(zip(layers, nodes, strict=True))))
     except MALFORMED as error:
         raise ValueError(f"onnx.load: {place}: {error}") from error
-    _warn_of_scans(path, model, nodes)
+    for omission in omissions:
+        warnings.warn(f"onnx.load: {path}: {omission}", stacklevel=3)
     return layers
