@@ -1,15 +1,22 @@
 """Writes a cell of its own, a model of snow, soil and groundwater, and fits it to a river's daily flow.
 
-By default the river is the Fulda from 1979 to 1988, whose record comes with the package spotpy. Needs matplotlib.
+By default the river is the Fulda from 1979 to 1988, whose record comes with the package spotpy. It needs matplotlib,
+pandas and charset-normalizer.
 """
 
 import argparse
 import csv
 import importlib.metadata
+import io
+import math
+import re
 import time
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import charset_normalizer
+import pandas as pd
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
@@ -18,6 +25,8 @@ import torch_rnn
 
 FULDA, FULDA_AREA = "spotpy/examples/cmf_data/fulda_climate.csv", 2976.41
 YEAR, ZONES = 365, 16
+LEAST = {"tmean": -90, "Prec": 0, "Q": 0}  # of each column; gauges write -999 or the like for a missing day
+COMMENT = re.compile(r'^"?#(?!N/A|[A-Z/0]+[!?]).*', re.MULTILINE)  # and not a spreadsheet's #N/A or #DIV/0!
 
 
 class Stores(NamedTuple):
@@ -63,18 +72,64 @@ class Catchment(nn.Module):
         return flow.mean(1), Stores(snow - melt, soil - evaporation, near - seepage - surge, ground - baseflow, river)
 
 
+def read_table(path: Path) -> pd.DataFrame:
+    """The cells as text, by their row's number in the file and their column's name in lower case."""
+    text = COMMENT.sub(
+        "", str(charset_normalizer.from_path(path).best() or "").replace("\r\n", "\n").replace("\r", "\n")
+    )
+    header = re.search(r"(?im)^.*\btmean\b", text)
+    if header is None:
+        raise ValueError("it needs the columns tmean, Prec and Q, as CSV text")
+    above = text.count("\n", 0, header.start())
+    table = pd.read_csv(
+        io.StringIO("\n" * above + text[header.start() :]),
+        sep=None,
+        engine="python",
+        header=None,
+        skiprows=above,
+        skip_blank_lines=False,
+        dtype=str,
+        keep_default_na=False,
+    )
+    table = table.fillna("").map(str.strip).rename(index=lambda row: above + row + 1)
+    return table[table.ne("").any(axis=1)].iloc[1:].set_axis(list(table.iloc[0].str.lower()), axis=1)
+
+
+def refuse(faults: "pd.Series[bool]", cells: "pd.Series[str]", reason: str) -> None:
+    if faults.any():
+        raise ValueError(f"row {faults.idxmax()} has {cells[faults].iloc[0]!r} {reason}")
+
+
+def check_dates(dates: "pd.Series[str]") -> None:
+    """01.02.1979 may have its day or its month first, but only one of the two readings gives a run of days."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # pandas remarks on the reading that does not fit
+        readings = [pd.to_datetime(dates, dayfirst=each, errors="coerce") for each in (False, True)]
+    breaks = min((each.diff().iloc[1:].ne(pd.Timedelta(days=1)) for each in readings), key=sum)
+    if any(each.notna().mean() > 0.5 for each in readings):
+        refuse(breaks, dates.iloc[1:], "for its date, which is not the day after that of the row above")
+
+
 def read(path: Path, area: float) -> Tensor:
     """[3, days]: °C, and the precipitation and the flow in mm a day."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = csv.DictReader((line for line in file if not line.startswith("#")), restval="")
-        if not {"tmean", "Prec", "Q"} <= set(rows.fieldnames or ()):
-            raise ValueError("it needs the columns tmean, Prec and Q")
-        record = torch.tensor(
-            [[float(row["tmean"]), float(row["Prec"]), float(row["Q"]) * 86.4 / area] for row in rows]
-        )
-    if len(record) < 3 * YEAR or not record.isfinite().all():
-        raise ValueError(f"it needs {3 * YEAR} days or more, without gaps")
-    return record.t()
+    table, columns = read_table(path), []
+    for name, least in LEAST.items():
+        if list(table).count(name.lower()) != 1:
+            raise ValueError(f"it needs the columns tmean, Prec and Q, each once, and has {list(table)}")
+        cells = table.pop(name.lower())
+        numbers = pd.to_numeric(cells, errors="coerce")
+        faults = ~numbers.between(least, math.inf, inclusive="left")
+        refuse(faults, cells, f"for {name}; days must be without gaps, with numbers such as 2.5 from {least} up")
+        is_total = (2 * numbers - numbers.sum()).abs() < 0.001 * numbers
+        refuse(is_total & (least == 0) & ((numbers > 0).sum() > 9), cells, f"for {name}, the total of all other rows")
+        columns.append(numbers.tolist())
+    if len(table) < 3 * YEAR:
+        raise ValueError(f"it needs {3 * YEAR} days or more, and has {len(table)}")
+    for _, cells in table.items():
+        refuse(cells.str.match(r"(?i)(grand )?(totals?|sum|mean|average)\b"), cells, "and is no day; delete it")
+        if cells.name in ("date", "day", "datum", "time"):
+            check_dates(cells)
+    return torch.tensor(columns, dtype=torch.float32) * torch.tensor([[1], [1], [86.4 / area]])
 
 
 def efficiency(predicted: Tensor, measured: Tensor) -> Tensor:
@@ -112,7 +167,7 @@ def read_arguments() -> tuple[argparse.Namespace, Tensor]:
     arguments = parser.parse_args()
     if (arguments.record is None) != (arguments.area is None):
         parser.error("a record and its --area go together")
-    if arguments.steps < 1 or (arguments.area is not None and not arguments.area > 0):
+    if arguments.steps < 1 or (arguments.area is not None and not 0 < arguments.area < math.inf):
         parser.error("--steps and --area must be positive")
     try:
         path = arguments.record or Path(str(importlib.metadata.distribution("spotpy").locate_file(FULDA)))

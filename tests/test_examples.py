@@ -1,3 +1,4 @@
+import datetime
 import math
 import re
 import sys
@@ -108,7 +109,7 @@ def test_the_river_example_says_what_is_wrong_with_a_record(tmp_path, monkeypatc
     for text, options, message in [
         (made_up_river(1094), ["--area", "1"], "needs 1095 days"),
         (made_up_river(1095) + "\n1,nan,1", ["--area", "1"], "without gaps"),
-        (made_up_river(1095) + "\n1,1", ["--area", "1"], "could not convert"),
+        (made_up_river(1095) + "\n1,1", ["--area", "1"], "row 1098 has '' for Q"),
         ("a,b\n1,2", ["--area", "1"], "needs the columns"),
         ("", [], "go together"),
         ("", ["--area", "0"], "must be positive"),
@@ -118,6 +119,64 @@ def test_the_river_example_says_what_is_wrong_with_a_record(tmp_path, monkeypatc
         with pytest.raises(SystemExit):
             river_flow.read_arguments()
         assert message in capsys.readouterr().err
+
+
+DAYS = [
+    [datetime.date(1979, 1, 1) + datetime.timedelta(day), day % 30 - 9.5, day % 7, 1 + day % 5] for day in range(1095)
+]
+
+
+def record(rows=DAYS, header="date,tmean,Prec,Q", date="%Y-%m-%d"):
+    lines = [
+        ",".join(f"{each:{date}}" if isinstance(each, datetime.date) else str(each) for each in row) for row in rows
+    ]
+    return "\n".join([header, *lines, ""])
+
+
+def read_record(text, folder):
+    (folder / "river.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return river_flow.read(folder / "river.csv", 86.4)
+
+
+RECORDS = {
+    "semicolons": record(date="%d.%m.%Y").replace(",", ";"),
+    "tabs": record(date="%m/%d/%Y").replace(",", "\t"),
+    "capitals and spaces": record(header="Date, TMEAN,prec , Q"),
+    "empty rows": record([[], *DAYS[:9], [""] * 4, *DAYS[9:], [], [""] * 4]),
+    "title and comments": "Fulda, daily\n\n# tmean in °C\n" + record([["#", "°C", "mm", "m³/s"], *DAYS]),
+    "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', record()),
+    "Excel's Unicode text": record().replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "Windows": record([["#", "°C", "mm", "m³/s"], *DAYS]).replace("\n", "\r\n").encode("cp1252"),
+}
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_a_rivers_record_reads_the_same_however_it_was_saved(name, tmp_path):
+    assert read_record(RECORDS[name], tmp_path).equal(torch.tensor([row[1:] for row in DAYS]).t())
+
+
+TOTALS = [sum(row[column] for row in DAYS) for column in (1, 2, 3)]
+UNDATED = [row[1:] for row in DAYS]
+FAULTS = [
+    (record([*DAYS, ["Total", *TOTALS]]), "row 1097 has '3279' for Prec, the total of all other rows"),
+    (record([*UNDATED, TOTALS], "tmean,Prec,Q"), "row 1097 .* the total of all other rows"),
+    (record([*DAYS, ["Mean", 5, 3, 3]]), "row 1097 has 'Mean' and is no day"),
+    (record([*DAYS, ["", 5, 3, 3]]), "row 1097 has '' for its date"),
+    (record([["# a note"], [], *DAYS[:3], [DAYS[3][0], 1, "n/a", 1], *DAYS[4:]]), "row 7 has 'n/a' for Prec"),
+    (record([["#N/A", 1, 1], *UNDATED], "tmean,Prec,Q"), "row 2 has '#N/A' for tmean"),
+    (record([[DAYS[0][0], 1, 1, -999], *DAYS[1:]]), "row 2 has '-999' for Q"),
+    (record().replace(",", ";").replace(".", ","), "row 2 has '-9,5' for tmean.* numbers such as 2.5"),
+    ("Fulda\n" + record([[], [*DAYS[0], 5], *DAYS[1:]]), "Expected 4 fields in line 4, saw 5"),
+    (record([*DAYS[:9], DAYS[8], *DAYS[9:]]), "row 11 has '1979-01-09' for its date"),
+    (record(DAYS[::-1]), "row 3 has '1981-12-29' for its date, which is not the day after"),
+    (record(header="q,tmean,Prec,Q"), "tmean, Prec and Q, each once"),
+]
+
+
+@pytest.mark.parametrize(("text", "message"), FAULTS, ids=[message for _, message in FAULTS])
+def test_a_row_that_is_no_day_of_the_river_is_named(text, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        read_record(text, tmp_path)
 
 
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
