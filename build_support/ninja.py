@@ -115,7 +115,7 @@ def build(file: Path, *binaries: Binary) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("".join([_PREAMBLE, *statements]))
 
-    command = [_program(), *os.environ.get("KEEP", "").split(), "-f", str(file), "-j", str(job_count())]
+    command = [_program(), "-f", str(file), "-j", str(job_count())]
     environment = {**os.environ, "NINJA_STATUS": "[%f/%t] "}
     messages = ""
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, errors="replace") as ninja:

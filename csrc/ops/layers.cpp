@@ -10,6 +10,7 @@
 #include "common/sequences.h"
 #include "common/work.h"
 #include "cpu/instruction_sets.h"
+#include "cuda/cudnn.h"
 #include "ops/arguments.h"
 #include "ops/backend.h"
 #include "ops/checks.h"
@@ -104,6 +105,11 @@ class Layout {
   }
 
   void adopt_states(Call& call) const {
+    if (call.hx.empty() && cuda::is_on_gpu(call.input) && options_.shape().states > 1 && options_.proj_size == 0) {
+      const Shape shape{options_.shape().states, options_.scans(), rows_, units_.hidden};
+      call.hx = at::zeros_symint(shape, call.input.options()).unbind();  // in one launch
+      return;
+    }
     if (call.hx.empty()) {
       for (int state = 0; state < options_.shape().states; ++state) {
         call.hx.push_back(at::zeros_symint({options_.scans(), rows_, units_.of_state(state)}, call.input.options()));
