@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <unordered_map>
 
 namespace torch_rnn {
@@ -11,13 +12,40 @@ class Memo {
  public:
   template <class Make>
   std::shared_ptr<const Value> find(const Key& key, const Make& make) {
-    if (const auto found = known_.find(key); found != known_.end()) return found->second;
-    if (known_.size() >= kMostEntries) known_.clear();
-    return known_.emplace(key, std::make_shared<const Value>(make())).first->second;
+    std::shared_ptr<const Value> found = peek(key);
+    return found ? found : keep(key, std::make_shared<const Value>(make()));
+  }
+
+  // Like `find`, but what one thread has computed serves the others too. Some programs, such as those with
+  // DataParallel, start a thread for each call. A thread that has met the key before takes no lock.
+  template <class Make>
+  std::shared_ptr<const Value> find_shared(const Key& key, const Make& make) {
+    if (std::shared_ptr<const Value> own = peek(key)) return own;
+    static std::mutex mutex;
+    static auto* const shared = new Memo;  // never destroyed, since threads may outlive the statics
+    std::unique_lock lock(mutex);
+    std::shared_ptr<const Value> found = shared->peek(key);
+    if (!found) {
+      lock.unlock();
+      found = std::make_shared<const Value>(make());
+      lock.lock();
+    }
+    return keep(key, shared->keep(key, std::move(found)));
   }
 
  private:
   static constexpr size_t kMostEntries = 256;
+
+  std::shared_ptr<const Value> peek(const Key& key) const {
+    const auto found = known_.find(key);
+    return found != known_.end() ? found->second : nullptr;
+  }
+
+  // An earlier value prevails.
+  std::shared_ptr<const Value> keep(const Key& key, std::shared_ptr<const Value> value) {
+    if (known_.size() >= kMostEntries) known_.clear();
+    return known_.try_emplace(key, std::move(value)).first->second;
+  }
 
   struct Hash {
     size_t operator()(const Key& key) const { return key.hash(); }

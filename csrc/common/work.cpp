@@ -29,7 +29,7 @@ struct Request {
 
 std::shared_ptr<const Description> describe(const Options& options, const Units& units, const Extras& extras) {
   thread_local Memo<Request, Description> memo;
-  return memo.find({options, units, extras}, [&] {
+  return memo.find_shared({options, units, extras}, [&] {
     Description description{options.num_layers, options.directions(), options.reverse};
     Units of_layer = units;
     for (int64_t layer = 0; layer < std::min<int64_t>(description.layers, 2); ++layer) {

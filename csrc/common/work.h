@@ -49,7 +49,7 @@ struct Work {
   }
 };
 
-// Each thread keeps the last few hundred, so this is cheap enough for every call.
+// The last few hundred are kept, so this is cheap enough for every call.
 TORCH_RNN_API std::shared_ptr<const Description> describe(const Options& options, const Units& units,
                                                           const Extras& extras = {});
 

@@ -246,7 +246,7 @@ std::shared_ptr<const PersistentFit> persistent_fit(const std::shared_ptr<const 
                          .wanted = step::Wanted().set(),
                          .has_flags = true,
                          .directions = static_cast<int>(directions)};
-  return memo.find({gpu, {step}, training}, [&]() -> PersistentFit {
+  return memo.find_shared({gpu, {step}, training}, [&]() -> PersistentFit {
     try {
       const std::string forward = digest_of_plan(plan_launches(*step, training));
       training.backward = true;
@@ -265,7 +265,7 @@ std::shared_ptr<const PersistentKernels> PersistentKernels::find(std::span<const
     throw codegen::Unsupported("the call has more than 2^30 steps or rows");
   const Request request{&products.gpu, {directions.front().step, directions.back().step},
                         configuration_of(directions, products)};
-  return memo.find(request, [&] { return PersistentKernels(directions, request.configuration); });
+  return memo.find_shared(request, [&] { return PersistentKernels(directions, request.configuration); });
 }
 
 PersistentKernels::PersistentKernels(std::span<const Pass> directions, const Configuration& configuration)
@@ -295,6 +295,7 @@ int64_t PersistentKernels::trial_rows() const {
 }
 
 void PersistentKernels::run(std::span<const Pass> directions, const Products& products, bool is_trial) const {
+  std::unique_lock lock(*loading_);
   for (const auto& [plan, functions] : directions_) {
     if (!functions.empty()) continue;
     std::vector<void*> loaded;
@@ -306,6 +307,7 @@ void PersistentKernels::run(std::span<const Pass> directions, const Products& pr
       loaded.push_back(products.gpu.function("sum_columns", codegen::column_sums_source(math_)));
     functions = std::move(loaded);
   }
+  lock.unlock();
   const size_t together = is_joint_ ? directions.size() : 1;
   for (size_t first = 0; first < directions.size(); first += together)
     Runner(directions.subspan(first, together), std::span(directions_).subspan(first, together), products, is_trial).run();

@@ -17,14 +17,14 @@ struct PersistentFit {
 // Why it cannot run any step on a GPU with this input, or null.
 const char* persistent_obstacle(const Tensor& input);
 
-// The input has no obstacle, and is not traced. Each thread keeps the last few hundred.
+// The input has no obstacle, and is not traced. The last few hundred are kept.
 std::shared_ptr<const PersistentFit> persistent_fit(const std::shared_ptr<const step::Step>& step, const Tensor& input,
                                                     bool uses_tf32, int64_t directions);
 
 // The launches for the directions of one layer, in one configuration. Its functions throw `RuntimeError`.
 class PersistentKernels {
  public:
-  // Each thread keeps the last few hundred. Throws `codegen::Unsupported`.
+  // The last few hundred are kept. Throws `codegen::Unsupported`.
   static std::shared_ptr<const PersistentKernels> find(std::span<const Pass> directions, const Products& products);
 
   PersistentKernels(std::span<const Pass> directions, const codegen::Configuration& configuration);
@@ -52,6 +52,7 @@ class PersistentKernels {
   std::vector<Direction> directions_;
   bool is_joint_ = true;  // they differ in their arguments alone
   std::string digest_;
+  std::unique_ptr<std::mutex> loading_ = std::make_unique<std::mutex>();
 };
 
 // What any backend does with passes that have no tokens.

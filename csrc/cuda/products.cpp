@@ -1,5 +1,7 @@
 #include "cuda/products.h"
 
+#include <ATen/ops/empty.h>
+
 namespace torch_rnn::cuda {
 
 void for_each_gemm(Target target, const step::Matrix& matrix, const Columns& narrow, const Columns& wide,
@@ -22,12 +24,18 @@ void for_each_gemm(Target target, const step::Matrix& matrix, const Columns& nar
   }
 }
 
-// The workspace has the size that cuBLAS's manual advises.
-Products::Products(const Tensor& like, bool may_use_tf32)
-    : gpu(*gpu_of(like)),
-      uses_tf32(may_use_tf32 && like.scalar_type() == at::kFloat),
-      cublas_(gpu.cublas()),
-      workspace_(like.new_empty({gpu.architecture() >= 90 ? 32 << 20 : 4 << 20}, at::kByte)),
-      handle_(cublas_.take_handle(gpu.stream(), address(workspace_), workspace_.numel())) {}
+Products::~Products() {
+  if (handle_ != nullptr) cublas_->give_back(handle_);
+}
+
+void Products::run(const Gemm& gemm) const {
+  if (handle_ == nullptr) {
+    const int64_t bytes = gpu.architecture() >= 90 ? 32 << 20 : 4 << 20;  // as cuBLAS's manual advises
+    workspace_ = at::empty({bytes}, at::TensorOptions(device_).dtype(at::kByte));
+    cublas_ = &gpu.cublas();
+    handle_ = cublas_->take_handle(gpu.stream(), address(workspace_), bytes);
+  }
+  cublas_->run(handle_, gemm, uses_tf32);
+}
 
 }  // namespace torch_rnn::cuda

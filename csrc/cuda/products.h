@@ -46,22 +46,24 @@ struct Columns {
 void for_each_gemm(Target target, const step::Matrix& matrix, const Columns& narrow, const Columns& wide,
                    const Tensor& weights, int64_t tokens, bool adds, c10::function_ref<void(const Gemm&)> take);
 
-// cuBLAS for one call of a stack, with a workspace from torch's allocator.
+// cuBLAS for one call of a stack, with a workspace from torch's allocator. It is set up by the first product.
 class Products {
  public:
-  Products(const Tensor& like, bool may_use_tf32);
+  Products(const Tensor& like, bool may_use_tf32)
+      : gpu(*gpu_of(like)), uses_tf32(may_use_tf32 && like.scalar_type() == at::kFloat), device_(like.device()) {}
   Products(const Products&) = delete;
-  ~Products() { cublas_.give_back(handle_); }
+  ~Products();
 
-  void run(const Gemm& gemm) const { cublas_.run(handle_, gemm, uses_tf32); }
+  void run(const Gemm& gemm) const;
 
   Gpu& gpu;
   const bool uses_tf32;
 
  private:
-  Cublas& cublas_;
-  const Tensor workspace_;
-  void* const handle_;
+  const at::Device device_;
+  mutable Cublas* cublas_ = nullptr;
+  mutable Tensor workspace_;
+  mutable void* handle_ = nullptr;
 };
 
 }  // namespace torch_rnn::cuda

@@ -27,6 +27,18 @@ Tensors try_engine(Job job, Engine engine, bool trains) {
   return values;
 }
 
+// A CUDA graph cannot have cuDNN wait for lengths, and runs this call on our kernels. Its warm-up is the last chance to
+// check those and to set up cuBLAS.
+void prepare_for_capture(const Job& job, bool trains) {
+  const Call& call = job.call;
+  if (obstacle_for(Engine::kStepwise, call) == nullptr && prove_stepwise(call)) return;
+  if (obstacle_for(Engine::kPersistent, call) != nullptr || !is_new_kind(call, trains)) return;
+  try {
+    try_engine(job, Engine::kPersistent, trains);
+  } catch (const KernelFault&) {  // NOLINT(bugprone-empty-catch): the user has been warned, and cuDNN runs this call
+  }
+}
+
 // From the fixed rule's engine to the one that runs: another may be measured to be faster, and our kernels must pass
 // their first-use check.
 template <class Run>
@@ -35,10 +47,8 @@ Tensors on_settled_engine(Job& job, bool trains, bool may_measure, const Run& ru
   if (job.engine == Engine::kCpu) return run();
   const Trial trial = [&](Engine engine) { return try_engine(job, engine, trains); };
   job.engine = tuned_choice(call, trains, {job.engine, nullptr}, may_measure ? trial : nullptr).engine;
-  // A CUDA graph will run this call on `stepwise`, and its capture is too late for the check.
-  if (job.engine == Engine::kCudnn && call.options.backend == "auto" && cuda::has_lengths_on_gpu(call) &&
-      obstacle_for(Engine::kStepwise, call) == nullptr)
-    prove_stepwise(call);
+  if (job.engine == Engine::kCudnn && call.options.backend == "auto" && cuda::has_lengths_on_gpu(call))
+    prepare_for_capture(job, trains);
   if (job.engine == Engine::kStepwise && !prove_stepwise(call)) job.engine = choose_engine(call).engine;
   try {
     return run();

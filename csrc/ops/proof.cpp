@@ -180,8 +180,13 @@ std::string try_persistent(std::span<const cuda::Pass> directions, const cuda::P
       throw KernelFault(kReason);
     }
     const SelfTest test{directions, kernels->trial_steps(), kernels->trial_rows(), products.uses_tf32};
-    std::string fault = test.find_fault([&](auto small) { kernels->run(small, products, /*is_trial=*/true); });
-    if (!fault.empty()) return fault;
+    try {
+      std::string fault = test.find_fault([&](auto small) { kernels->run(small, products, /*is_trial=*/true); });
+      if (!fault.empty()) return fault;
+    } catch (const c10::Error& error) {
+      if (!is_passing(error)) return message_of(error);
+      throw KernelFault("their first-use check cannot run now: " + message_of(error));
+    }
     verdicts().keep(key, {});
   }
   kernels->run(directions, products);

@@ -49,7 +49,7 @@ StepChoice choose_on_gpu(const StepCall& call) {
 
 std::shared_ptr<const Description> describe_text(const std::string& text, bool reverse) {
   thread_local Memo<Request, Description> memo;
-  return memo.find({text, reverse}, [&] {
+  return memo.find_shared({text, reverse}, [&] {
     Description description{1, 1, reverse};
     description.steps[0][0] = std::make_shared<step::Step>(step::parse_step(text));
     return description;

@@ -5,7 +5,7 @@
 
 namespace torch_rnn {
 
-// Each thread keeps up to 256 texts parsed. Raises if the text is not sound.
+// Up to 256 texts are kept parsed. Raises if the text is not sound.
 std::shared_ptr<const Description> describe_text(const std::string& text, bool reverse);
 
 struct StepCall {

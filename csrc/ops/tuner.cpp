@@ -7,11 +7,14 @@
 #include <chrono>
 #include <map>
 #include <mutex>
+#include <set>
+#include <utility>
 
 #include "common/option_table.h"
 #include "cuda/products.h"
 #include "cuda/runtime/disk_cache.h"
 #include "ops/proof.h"
+#include "step/program.h"
 
 namespace torch_rnn {
 namespace {
@@ -29,6 +32,7 @@ struct Finding {
 struct Tuner {
   std::mutex mutex;  // never held during a trial
   std::map<std::pair<at::DeviceIndex, std::string>, Finding> findings;
+  std::set<std::string> met;
   std::function<double()> clock;
 };
 
@@ -45,13 +49,25 @@ bool may_tune(int64_t steps, int64_t rows) {
 }
 
 // Kinds are coarse, so that a program pays for few: lengths up to 8, 32, 128 or beyond, and batches by powers of two.
-std::string kind_of(const Tunable& call, Engine by_rule) {
-  const int length = std::clamp((static_cast<int>(std::bit_width<uint64_t>(call.steps - 1)) - 2) / 2, 0, 3);
+std::string kind_of(const Tunable& call) {
+  constexpr int64_t kMostForCudnn = 65'535;
+  const int digits = static_cast<int>(std::bit_width<uint64_t>(call.steps - 1));
+  const int length = call.steps > kMostForCudnn ? 4 : std::clamp((digits - 2) / 2, 0, 3);
   const auto batch = static_cast<int>(std::bit_width<uint64_t>(std::max<int64_t>(call.rows, 8) - 1));
-  std::string kind = backend_name(by_rule);
-  for (const int number : {static_cast<int>(call.input.scalar_type()), int{call.allows_tf32}, int{call.trains}, length, batch})
+  std::string kind = call.subject;
+  for (const int number : {static_cast<int>(call.input.scalar_type()), int{call.allows_tf32}, int{call.trains && call.is_smooth},
+                           int{at::globalContext().userEnabledCuDNN()}, length, batch})
     kind.append(" ").append(std::to_string(number));
-  return kind.append(" ").append(call.subject);
+  return kind;
+}
+
+// Our kernels keep float32 where cuDNN keeps 16 bits, and pad a packed batch. That must not cost a model its place on
+// the card. It depends on shapes alone, so that forward and backward agree.
+bool is_large(const Tunable& call) {
+  constexpr int64_t kShareOfMemory = 16;
+  const int64_t kept = call.stack.directions * (call.trains ? call.stack.layers + 1 : 1);
+  const int64_t bytes = call.steps * call.rows * kept * step::record_size(call.stack.first(), sizeof(float)) * sizeof(float);
+  return std::cmp_greater(bytes, cuda::gpu_of(call.input)->memory_bytes() / kShareOfMemory);
 }
 
 // The first is the fixed rule's. Without `may_run`, one of them may yet fail its first-use check.
@@ -106,14 +122,14 @@ class Measurement {
     double least = std::numeric_limits<double>::infinity();
     for (const Engine engine : candidates) {
       const std::optional<double> seconds = time(engine, candidates.front());
-      is_complete &= seconds.has_value();
       if (!seconds && !best) break;
       if (seconds && (*seconds < least || !best)) std::tie(least, best) = std::pair(*seconds, engine);
     }
     return best;
   }
 
-  bool is_complete = true;  // every candidate was timed
+  // Nothing has failed for a passing cause. A fault of a backend is kept, so that it cannot end every run of a program.
+  bool is_lasting = true;
 
  private:
   double now() const {
@@ -128,8 +144,8 @@ class Measurement {
     try {
       const Tensors first = trial_(engine);
       if (engine == by_rule) {
-        if (call_.must_agree) expected_ = first;
-      } else if (call_.must_agree && !agree(first, expected_, call_.allows_tf32)) {
+        if (call_.is_smooth) expected_ = first;
+      } else if (call_.is_smooth && !agree(first, expected_, call_.allows_tf32)) {
         fault = c10::str("disagrees with '", backend_name(by_rule), "' on this call");
       } else if (!are_identical(first, trial_(engine))) {
         fault = "gave two results for this call";
@@ -143,9 +159,11 @@ class Measurement {
         all += seconds;
       }
       if (fault.empty()) return engine == Engine::kCudnn ? least / kGainOverCudnn : least;
-    } catch (const KernelFault&) {
+    } catch (const KernelFault& error) {
+      is_lasting = is_lasting && !is_passing(error);
       return {};
     } catch (const std::exception& error) {
+      is_lasting = is_lasting && engine != by_rule && !is_passing(error);
       if (engine == by_rule || is_passing(error)) return {};
       fault = "failed on this call (" + message_of(error) + ")";
     }
@@ -168,20 +186,19 @@ std::optional<Finding> find_out(const Tunable& call, const std::string& kind, En
   if (!trial) return {};
   if (cuda::may_be_captured(call.input)) return Finding{by_rule, false};
 
-  Measurement measurement(call, trial);
-  const size_t count = candidates.size();
   try {
     candidates = candidates_for(call, by_rule, true);
   } catch (const std::exception& error) {
     if (!is_passing(error)) throw;
     return Finding{by_rule, false};
   }
+  Measurement measurement(call, trial);
   const std::optional<Engine> fastest = measurement.fastest_of(candidates);
-  if (!measurement.is_complete || candidates.size() < count) return Finding{fastest.value_or(by_rule), fastest.has_value()};
+  if (!fastest || !measurement.is_lasting) return Finding{fastest.value_or(by_rule), fastest.has_value()};
   // Another process, such as another rank, may have been quicker.
   if (const std::optional<Engine> stored = read_choice(key, candidates)) return Finding{*stored, true};
-  cuda::write_cached(key, backend_name(fastest.value_or(by_rule)));
-  return Finding{fastest.value_or(by_rule), true};
+  cuda::write_cached(key, backend_name(*fastest));
+  return Finding{*fastest, true};
 }
 
 // The call as the fused operator will see it, since `explain` comes before the masks are drawn. Any tensor stands for
@@ -218,7 +235,9 @@ Tensors trial_gradients(Tensors results, const Tensor& input) {
 
 Choice tuned_choice(const Tunable& call, const Choice& by_rule, const Trial& trial) {
   if (!may_tune(call.steps, call.rows)) return by_rule;
-  const std::pair key(call.input.device().index(), kind_of(call, by_rule.engine));
+  if (by_rule.engine == Engine::kCudnn && is_large(call))
+    return {by_rule.engine, by_rule.reason, "our kernels would take a large share of the GPU's memory"};
+  const std::pair key(call.input.device().index(), kind_of(call));
   Tuner& state = tuner();
   std::unique_lock lock(state.mutex);
   auto found = state.findings.find(key);
@@ -231,9 +250,10 @@ Choice tuned_choice(const Tunable& call, const Choice& by_rule, const Trial& tri
   }
   const auto [engine, is_measured] = found->second;
   lock.unlock();
-  const bool has_failed = engine == Engine::kPersistent ? has_failed_persistent(call.stack, call.input, call.allows_tf32)
-                                                        : engine != by_rule.engine && !call.has_stepwise(false);
-  if (!is_measured || has_failed) return by_rule;
+  const bool is_barred = engine == Engine::kPersistent
+                             ? has_failed_persistent(call.stack, call.input, call.allows_tf32)
+                             : engine != by_rule.engine && (engine == Engine::kCudnn || !call.has_stepwise(false));
+  if (!is_measured || is_barred) return by_rule;
   return {engine, engine == Engine::kCudnn ? "no other was measured to be clearly faster for such a call on this GPU"
                                            : "it was measured to be the fastest for such a call on this GPU"};
 }
@@ -254,9 +274,17 @@ Choice tuned_choice(const Call& call, bool trains, const Choice& by_rule, const 
                       by_rule, trial);
 }
 
+bool is_new_kind(const Call& call, bool trains) {
+  const std::string kind = c10::str(subject_of(as_measured(call)), " ", call.input.device(), call.input.scalar_type(),
+                                    cuda::allows_tf32(), trains, " ", call.hx.front().size(1));
+  const std::scoped_lock lock(tuner().mutex);
+  return tuner().met.insert(kind).second;
+}
+
 void restart_tuner(std::function<double()> clock) {
   const std::scoped_lock lock(tuner().mutex);
   tuner().findings.clear();
+  tuner().met.clear();
   tuner().clock = std::move(clock);
 }
 

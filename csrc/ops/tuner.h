@@ -28,8 +28,9 @@ struct Tunable {
   // Whether `stepwise` can run it. With the flag, that may run its first-use check.
   std::function<bool(bool)> has_stepwise;
 
-  // A user's cell may have spikes or choices, which make two sound backends differ on a long sequence.
-  bool must_agree;
+  // A user's cell may have spikes or choices, which make two sound backends differ on a long sequence. Then their
+  // results are not compared, and inference and training are one kind, since checkpointing may recompute one as the other.
+  bool is_smooth;
 };
 
 // `by_rule`, unless another engine has been measured as the best for such a call. If nothing has been measured yet and
@@ -38,6 +39,9 @@ Choice tuned_choice(const Tunable& call, const Choice& by_rule, const Trial& tri
 
 // The same for any call of a layer.
 Choice tuned_choice(const Call& call, bool trains, const Choice& by_rule, const Trial& trial = nullptr);
+
+// True once for each kind of a layer's call, and here with each batch size.
+bool is_new_kind(const Call& call, bool trains);
 
 // For tests: forgets all measurements but the disk's, and from now on reads seconds from `clock`, or from the real one
 // if it is empty.

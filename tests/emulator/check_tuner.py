@@ -5,8 +5,8 @@ import warnings
 import pytest
 import torch
 from cudnn_stand_ins import calls
-from emulated import CARDS, controlled, controls, set_up
-from support import assert_identical, make, outcome, values
+from emulated import CARDS, controlled, controls, device, set_up
+from support import assert_close, assert_identical, make, outcome, values
 
 import torch_rnn
 from torch_rnn.check import _cells
@@ -213,6 +213,42 @@ def test_a_graph_gets_no_kernel_that_this_process_has_not_checked(tuning):
         assert backend_that_runs(layer, x) == "cudnn"
 
 
+@pytest.mark.parametrize("has_nvcc", [False, True])
+@pytest.mark.parametrize("fastest", ["cudnn", "persistent"])
+def test_a_warm_up_prepares_the_graph_of_a_call_with_lengths_also_in_a_later_process(tuning, fastest, has_nvcc):
+    layer, x, lengths = lstm(), sequence(), torch.tensor([6, 2, 3])
+    for remembers in (False, True):
+        tuning(fastest, remembers)
+        torch_rnn._C._testing.restart_proofs(checks=True)
+        with set_up(has_precompiled_kernels=has_nvcc), warnings.catch_warnings():
+            warnings.simplefilter("error")
+            expected = outcome(layer, x, lengths=lengths)
+            with controlled(capturing=True) as counts:
+                assert_close(outcome(layer, x, lengths=lengths), expected, 0.01)
+                assert counts.generated_launches == 2 * (fastest == "persistent" or not has_nvcc)
+
+
+def test_a_call_that_would_take_much_of_the_memory_stays_on_cudnn(tuning):
+    tuning("persistent")
+    card = device(108, 163)
+    card.mebibytes = 1
+    with controlled(device=card):
+        lstm()(sequence(17))
+        assert backend_that_runs(lstm(), sequence(17)) == "persistent"
+        assert backend_that_runs(lstm(), sequence(32)) == "cudnn"
+        assert "memory" in torch_rnn.explain(lstm(), sequence(32)).reason
+
+
+def test_a_fault_is_not_met_again_by_a_later_process(tuning):
+    """It may have cost the first one its use of the GPU."""
+    tuning("persistent")
+    with controlled(fails_launches=True), pytest.warns(UserWarning, match="no kernel image"):
+        lstm()(sequence())
+    tuning("persistent", remembers=True)
+    torch_rnn._C._testing.restart_proofs(checks=False)
+    assert backend_that_runs(lstm(), sequence()) == "cudnn"
+
+
 @pytest.mark.parametrize("fastest", ["stepwise", "persistent"])
 def test_a_scan_is_measured_too(tuning, fastest):
     torch_rnn._C._testing.restart_proofs(checks=True)
@@ -227,6 +263,9 @@ def test_a_scan_is_measured_too(tuning, fastest):
     with controlled() as counts:
         layer(x, state)[0].sum().backward()
         assert counts.generated_launches == counts.launches * (fastest == "persistent")
+    with torch.no_grad():  # as reentrant checkpointing runs it first
+        layer(x, state)
+        assert torch_rnn.explain(layer, x, state).backend == fastest
     assert clock.readings == readings > 0
 
 

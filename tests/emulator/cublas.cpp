@@ -99,6 +99,7 @@ const char* cublasGetStatusName(cublasStatus_t status) {
 }
 
 cublasStatus_t cublasCreate_v2(cublasHandle_t* handle) {
+  if (controls().capturing) return CUBLAS_STATUS_NOT_SUPPORTED;
   *handle = new cublasContext;
   return CUBLAS_STATUS_SUCCESS;
 }

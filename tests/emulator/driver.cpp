@@ -101,6 +101,11 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice /*device*/) { ret
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = current_context, CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { return current_context = context, CUDA_SUCCESS; }
 
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*device*/) {
+  *bytes = static_cast<size_t>(controls().device.mebibytes) << 20;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetName(char* name, int size, CUdevice /*device*/) {
   std::snprintf(name, size, "Emulated sm_%d", controls().device.architecture);
   return CUDA_SUCCESS;

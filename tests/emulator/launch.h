@@ -13,7 +13,7 @@ namespace torch_rnn::emulator {
 
 struct Card {
   int architecture = 90, processors = 132, shared_bytes = 227 << 10;
-  int largest_cluster = 16;
+  int largest_cluster = 16, mebibytes = 16 << 10;
   bool has_cooperative_launch = true;
   bool has_kernels = true;  // the precompiled ones
 };

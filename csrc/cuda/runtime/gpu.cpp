@@ -57,6 +57,7 @@ class Gpu::Driver : public SharedLibrary {
   Function<int*, int> device{this, "cuDeviceGet"};
   Function<char*, int, int> device_name{this, "cuDeviceGetName"};
   Function<int*, int, int> device_attribute{this, "cuDeviceGetAttribute"};
+  Function<size_t*, int> memory_bytes{this, "cuDeviceTotalMem_v2"};
   Function<void**, int> primary_context{this, "cuDevicePrimaryCtxRetain"};
   Function<void**> get_context{this, "cuCtxGetCurrent"};
   Function<void*> set_context{this, "cuCtxSetCurrent"};
@@ -93,6 +94,7 @@ Gpu::Gpu(int index, std::string emulator)
   int version = 0;
   driver_->device_name(name.data(), static_cast<int>(name.size()) - 1, handle_);
   driver_->version(&version);
+  driver_->memory_bytes(&memory_bytes_, handle_);
   model_ = c10::str(name.data(), ", ", device_.processors, " processors, driver ", version);
 }
 

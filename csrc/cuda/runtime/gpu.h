@@ -27,6 +27,7 @@ class Gpu {
   ~Gpu();
 
   int architecture() const { return device_.architecture; }
+  size_t memory_bytes() const { return memory_bytes_; }
 
   // The model of the card and the version of its driver.
   const std::string& model() const { return model_; }
@@ -55,6 +56,7 @@ class Gpu {
   const std::unique_ptr<const Driver> driver_;
   int handle_ = 0;
   void* context_ = nullptr;
+  size_t memory_bytes_ = 0;
   std::string model_;
   Device device_{};
   std::once_flag has_clusters_;
