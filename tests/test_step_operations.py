@@ -85,7 +85,7 @@ def test_each_operation_equals_torch_on_its_whole_domain(dtype, instruction_set)
         scale = exact.abs()
         if name == "tanh_grad":  # 1 - b² cancels, and may or may not be fused
             scale = scale.maximum(arguments[0].abs().double())
-        is_close = (actual.double() - exact).abs() <= ERRORS.get(name, 0) * info.eps * scale
+        is_close = (actual.double() - exact).abs() <= ERRORS.get(name, 0) * info.eps * scale.clamp_min(info.tiny)
         tiny = torch.finfo(torch.float32).tiny if name in ("to_float32", "to_bfloat16") else info.tiny
         is_flushed = (expected.abs() <= 2 * tiny) & (actual == 0)
         is_right = (is_close & expected.isfinite()) | is_flushed | (actual == expected)

@@ -84,7 +84,9 @@ int run_team(int threads, c10::function_ref<void(int)> work) {
   return came;
 }
 
-FlushDenormals::FlushDenormals() : saved_flags_(float_flags()) { set_float_flags(saved_flags_ | kFlushToZero); }
+FlushDenormals::FlushDenormals(bool flushes) : saved_flags_(float_flags()) {
+  if (flushes) set_float_flags(saved_flags_ | kFlushToZero);
+}
 
 FlushDenormals::~FlushDenormals() { set_float_flags(saved_flags_); }
 

@@ -24,11 +24,12 @@ bool is_crowded();
 // For tests: what `is_crowded` returns from now on, or nothing to have it find out again.
 TORCH_RNN_API void pretend_crowding(std::optional<bool> crowded);
 
-// While it lives, this thread takes denormal operands and results for zero. Vanishing gradients, and states that decay
-// in silence, pass through the denormals or stay there, where arithmetic can be a hundred times slower.
+// While one that `flushes` lives, this thread takes denormal operands and results for zero. Vanishing gradients, and
+// states that decay in silence, pass through the denormals or stay there, where arithmetic can be a hundred times
+// slower.
 class FlushDenormals {
  public:
-  FlushDenormals();
+  explicit FlushDenormals(bool flushes);
   ~FlushDenormals();
   FlushDenormals(const FlushDenormals&) = delete;
   FlushDenormals& operator=(const FlushDenormals&) = delete;

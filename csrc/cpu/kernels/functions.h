@@ -1,5 +1,5 @@
 // The `Math` of step/operations.h for vectors. Unlike those of math.h, which built-in cells use, these functions hold
-// on their whole domains. Denormals count as zero.
+// on their whole domains.
 #pragma once
 
 #include "cpu/kernels/exact.h"
@@ -21,9 +21,9 @@ class Functions : public Exact<T, kCount> {
   TORCH_RNN_INLINE static V tanh(const V& x) { return copysign(TORCH_RNN_ISA::tanh(x), x); }
 
   TORCH_RNN_INLINE static V exp(const V& x) {
-    const auto [power, r, series] = split_exp(x, P::kExpLow, kPastOverflow);
+    const auto [power, r, series] = split_exp(x, kPastUnderflow, kPastOverflow);
     const V part = (series * r + 1) * r + 1;
-    return where(x > 1, halved(power) * (part + part), power * part);
+    return where(x > 1, halved(power), lifted(power)) * part * where(x > 1, 2, 1 / kLift);
   }
 
   TORCH_RNN_INLINE static V expm1(const V& x) {
@@ -89,6 +89,15 @@ class Functions : public Exact<T, kCount> {
     return on_bits(TORCH_RNN_EACH(bits) { return bits - kExponentOne; }, power);
   }
 
+  // Times 2^kLiftBits, a denormal is a normal number. So is a power whose exponent has wrapped round below zero.
+  static constexpr int kLiftBits = 60;
+  static constexpr T kLift = static_cast<T>(int64_t{1} << kLiftBits);
+  static constexpr T kPastUnderflow = P::kExpLow - (kMantissaBits + 2) * std::numbers::ln2_v<T>;
+
+  TORCH_RNN_INLINE static V lifted(const V& power) {
+    return on_bits(TORCH_RNN_EACH(bits) { return bits + kLiftBits * kExponentOne; }, power);
+  }
+
   // The coefficients come from the highest degree down.
   template <class... Lower>
   TORCH_RNN_INLINE static V horner(const V& x, double highest, Lower... lower) {
@@ -102,13 +111,15 @@ class Functions : public Exact<T, kCount> {
     V exponent, mantissa;
   };
 
-  TORCH_RNN_INLINE static SplitLog split_log(const V& x) {
+  TORCH_RNN_INLINE static SplitLog split_log(const V& any) {
+    const auto is_denormal = any < std::numeric_limits<T>::min();
+    const V x = any * where(is_denormal, kLift, 1);
     constexpr Word kOne = __builtin_bit_cast(Word, T{1}),
                    kLeast = __builtin_bit_cast(Word, std::numbers::sqrt2_v<T> / 2);
     constexpr Word kWholeBits = __builtin_bit_cast(Word, kWhole);
     const V biased =
         on_bits(TORCH_RNN_EACH(bits) { return (bits + (kOne - kLeast)) >> kMantissaBits | kWholeBits; }, x);
-    return {biased - (kWhole + P::kExponentBias),
+    return {biased - where(is_denormal, kWhole + P::kExponentBias + kLiftBits, kWhole + P::kExponentBias),
             on_bits(TORCH_RNN_EACH(bits) { return ((bits - kLeast) & (kExponentOne - 1)) + kLeast; }, x)};
   }
 
@@ -122,8 +133,7 @@ class Functions : public Exact<T, kCount> {
   }
 
   TORCH_RNN_INLINE static V with_edges_of_log(const V& x, const V& usual) {
-    constexpr T kLeastNormal = std::numeric_limits<T>::min();
-    return where(abs(x) < kLeastNormal, -kInfinity, where(x < 0, kNan, where(x < kInfinity, usual, x)));
+    return where(x == 0, -kInfinity, where(x < 0, kNan, where(x < kInfinity, usual, x)));
   }
 
   // exp(y log x). The exponential magnifies the error of its argument, so that is kept as the sum of two numbers.

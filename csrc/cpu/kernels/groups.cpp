@@ -107,7 +107,7 @@ TORCH_RNN_INLINE Vector<T> through(const Function& function, Vector<T> x) {
 
 template <class T>
 TORCH_RNN_INLINE Vector<T> exp_of(Vector<T> x) {
-  return through(TORCH_RNN_EACH(&one) { return exp(one); }, x);
+  return through(TORCH_RNN_EACH(&one) { return Functions<T, 1>::exp(one); }, x);
 }
 
 template <class T, bool kPacked>

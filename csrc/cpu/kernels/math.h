@@ -66,7 +66,7 @@ struct SplitExp {
   Interleaved<T, kCount> power, r, series;
 };
 
-// Of x clamped to [low, high], which must lie within [kExpLow, kExpHigh].
+// Of x clamped to [low, high]. Outside [kExpLow, kExpHigh] the power's exponent wraps round.
 template <class T, int kCount>
 TORCH_RNN_INLINE SplitExp<T, kCount> split_exp(const Interleaved<T, kCount>& unbounded, T low, T high) {
   using P = Precision<T>;

@@ -11,7 +11,7 @@ namespace {
 
 template <class T>
 void run_beside_others(const Team<T>& team, int thread) {
-  const FlushDenormals flush;
+  const FlushDenormals flush(!team.layout.keeps_denormals);
   Worker<T> worker(team, thread);
   worker.prepare();
   if (team.groups > 1 || team.layout.shares_matrices) team.meet();  // otherwise a member reads only its own lines
@@ -24,7 +24,7 @@ void run_beside_others(const Team<T>& team, int thread) {
 // Each stage is a chunk behind the one before.
 template <class T>
 void run_stage(const Team<T>& team) {
-  const FlushDenormals flush;
+  const FlushDenormals flush(!team.layout.keeps_denormals);
   Worker<T> worker(team, 0);
   worker.prepare();
   team.stage.let_pass(team.stage.index);
@@ -35,7 +35,7 @@ void run_stage(const Team<T>& team) {
 
 template <class T>
 void run_in_turn(const Team<T>& team) {
-  const FlushDenormals flush;
+  const FlushDenormals flush(!team.layout.keeps_denormals);
   for (int group = 0; group < team.groups; ++group) Worker<T>(team, group).prepare();
   for (int group = 0; group < team.groups; ++group) Worker<T>(team, group).run();
   for (int group = 0; group < team.groups && team.layout.program.backward; ++group) Worker<T>(team, group).finish();

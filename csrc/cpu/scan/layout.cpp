@@ -1,15 +1,39 @@
 #include "cpu/scan/layout.h"
 
+#include <cmath>
+#include <limits>
 #include <numeric>
 #include <utility>
 
 #include "common/memo.h"
 #include "cpu/scan/meetings.h"
+#include "step/instructions.h"
 
 namespace torch_rnn::cpu {
 namespace {
 
 using step::Home, step::kBefore, step::kEach, step::Phase, step::Slice, step::When;
+
+// A logarithm, a power or a quotient makes an ordinary number of a denormal one, and a denormal constant is meant.
+template <class T>
+bool magnifies_denormals(const step::Step& step) {
+  const auto magnifies = [](const step::Instruction& each) {
+    return each.op == step::Op::kLog || each.op == step::Op::kPow ||
+           (each.op == step::Op::kDiv && each.arguments[1].kind != step::Argument::kConstant);
+  };
+  const auto is_denormal = [](double number) {
+    return number != 0 && std::abs(number) < std::numeric_limits<T>::min();
+  };
+  for (const std::vector<Phase>& phases : step.phases) {
+    for (const Phase& phase : phases) {
+      const auto* const kernel = std::get_if<step::Pointwise>(&phase);
+      if (kernel == nullptr || !kernel->code) continue;
+      if (std::ranges::any_of(kernel->code->forward, magnifies) || std::ranges::any_of(kernel->constants, is_denormal))
+        return true;
+    }
+  }
+  return false;
+}
 
 template <class T>
 class Planner {
@@ -32,6 +56,7 @@ class Planner {
     }
     layout_.program.backward ? find_last_products() : fuse_products();
     estimate_work();
+    layout_.keeps_denormals = magnifies_denormals<T>(*layout_.step);
     return std::move(layout_);
   }
 

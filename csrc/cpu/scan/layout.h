@@ -70,6 +70,7 @@ struct Layout {
   int64_t temporaries = 0;                // the most of any routine
   bool splits_by_rows = false;            // its pointwise work
   bool shares_matrices = false;           // a member reads lines that others pack
+  bool keeps_denormals = false;           // since the step can tell them from zero
   Workload workload{};                    // but for what depends on the call
 
   int64_t stride(Area area) const { return strides[static_cast<int>(area)]; }
