@@ -153,6 +153,8 @@ def disagreements(name, dtype):
     operands = operands_of(name, dtype)
     expected = value_and_gradients(FUNCTIONS[name], operands)
     x = torch.zeros(1, len(operands[0]), 1, dtype=dtype)
+    # A trace is compared with the cell on its first data, and torch's accidents at the extremes would fail that.
+    layer_of(name)(x, (expected[0], *(torch.full_like(each, 0.75) for each in operands)))
     actual = value_and_gradients(lambda *each: layer_of(name)(x, (expected[0], *each))[1][0], operands)
     epsilon, found = torch.finfo(dtype).eps, []
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):

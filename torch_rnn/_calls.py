@@ -19,6 +19,10 @@ State = Tensor | Sequence[Tensor]
 is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
+def is_exporting_to_onnx() -> bool:
+    return bool(_onnx_export().is_exporting())
+
+
 def activations_text(activations: Activations | None) -> str:
     """The operators' spelling: "HardSigmoid(0.2, 0.5), Tanh, Tanh"."""
     if activations is None or isinstance(activations, str):
@@ -102,7 +106,7 @@ def run_layer(
         return node
     operator = LAYER_OPERATORS[cell]
     if is_jit_tracing():
-        if isinstance(input, PackedSequence) and _onnx_export().is_exporting():
+        if isinstance(input, PackedSequence) and is_exporting_to_onnx():
             return _onnx_export().run_packed(cell, input, hx, weights, keywords)
         operator = _onnx_export().for_tracer(operator)
     data, states = positional_arguments(cell, input, hx, keywords)

@@ -1,5 +1,6 @@
 """Between the nested arguments and results of a user's cell and flat lists of their tensors."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from torch_rnn._C import is_same_entry
 from torch_rnn._calls import Lengths
 from torch_rnn._loop import Positions
-from torch_rnn._torch.recording import flatten, is_fake, unflatten
+from torch_rnn._torch.recording import flatten, is_fake, kinds_in, unflatten, users_function_modes
 
 _CPU = torch.device("cpu")
 _SCALARS = (type(None), bool, int, float, str)
@@ -28,8 +30,7 @@ class _Leaf:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Leaf):
             return False
-        ours, theirs = self.value, other.value
-        return ours is theirs or (type(ours) is type(theirs) and type(ours) in _SCALARS and ours == theirs)
+        return is_same_entry(self.value, other.value)
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -63,6 +64,13 @@ def _put_together(structure: Any, tensors: Iterator[Tensor]) -> Any:
     return kind(items) if kind is tuple or kind is list else kind(*items)
 
 
+def _kinds_in(structure: Any) -> list[Any]:
+    if type(structure) is not tuple:
+        return []
+    kind, keys, parts = structure
+    return [*([kind, keys] if kind else kinds_in(keys)), *(each for part in parts for each in _kinds_in(part))]
+
+
 class Tree:
     """All of a nested value but its tensors."""
 
@@ -75,6 +83,10 @@ class Tree:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tree) and bool(self.structure == other.structure)
+
+    def has_values_of(self, other: "Tree") -> bool:
+        """Whether its leaves other than tensors are the same."""
+        return len(self.others) == len(other.others) and all(map(is_same_entry, self.others, other.others))
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         return _put_together(self.structure, iter(tensors))
@@ -92,6 +104,7 @@ class Signature(NamedTuple):
     has_gradients: bool
     autocast: torch.dtype | None
     default_dtype: torch.dtype
+    modes: tuple[Any, ...]  # the user's own `TorchFunctionMode`s
     is_open: bool = False  # any parameter may come to take a gradient
 
     def opened(self) -> "Signature":
@@ -101,7 +114,9 @@ class Signature(NamedTuple):
 
     @property
     def constants(self) -> list[Any]:
-        return [*self.input_tree.others, *self.state_tree.others, *self.context_tree.others]
+        """The objects that the cell gets other than tensors, and the classes of the containers."""
+        trees = self.input_tree, self.state_tree, self.context_tree
+        return [*self.modes, *(each for tree in trees for each in (*tree.others, *_kinds_in(tree.structure)))]
 
 
 def autocast_on(device: torch.device) -> torch.dtype | None:
@@ -144,7 +159,9 @@ class Arguments:
             )
         if batch_first and not self.packed:
             self.inputs = [each.transpose(0, 1) for each in self.inputs]
-        self.state_tree = Tree(initial_state(cell, x, batch_first) if state is None else state, self.states)
+        self.state, self.context = initial_state(cell, x, batch_first) if state is None else state, context
+        self.state_tree = Tree(self.state, self.states)
+        self.checked_positions: Positions | None = None
         if not self.packed:
             rows = self.inputs[0].shape[1]
         else:  # under a trace, the operator compares the two when it runs
@@ -162,7 +179,9 @@ class Arguments:
             )
 
     def positions(self, reverse: bool, lengths: Lengths, mask: Any, reset: Any) -> Positions:
-        return Positions(self.inputs[0], self.packed, self.batch_first, reverse, lengths, mask, reset, self.batch)
+        steps = self.batch_first, reverse, lengths, mask, reset
+        self.checked_positions = Positions(self.inputs[0], self.packed, *steps, self.batch)
+        return self.checked_positions
 
     def signature(self) -> Signature:
         rows: list[Any] = [("INPUT", each.shape[self.axes :], each.dtype, each.requires_grad) for each in self.inputs]
@@ -171,7 +190,7 @@ class Arguments:
         if is_fake(self.inputs[0]):  # only the steps and the batch stay symbols
             rows = [(kind, torch.Size(map(int, shape)), *rest) for kind, shape, *rest in rows]
         device = self.inputs[0].device
-        modes = torch.is_grad_enabled(), autocast_on(device), torch.get_default_dtype()
+        modes = torch.is_grad_enabled(), autocast_on(device), torch.get_default_dtype(), users_function_modes()
         return Signature(rows, self.input_tree, self.state_tree, self.context_tree, device, *modes)
 
 
@@ -182,7 +201,7 @@ def nested_results(results: list[Any], output: Tree, state: Tree, x: Any, batch_
     if isinstance(x, PackedSequence):
         outputs = [PackedSequence(each, *x[1:]) for each in outputs]
     elif batch_first:
-        outputs = [each.transpose(0, 1) for each in outputs]
+        outputs = [each.transpose(0, 1) if each.dim() > 1 else each for each in outputs]
     return output.filled(outputs), state.filled(results[count:])
 
 
@@ -192,25 +211,79 @@ class CellCall:
     def __init__(self, cell: Any, trees: Arguments | Signature) -> None:
         self.cell, self.input_tree, self.context_tree = cell, trees.input_tree, trees.context_tree
         self.state_tree = self.output_tree = trees.state_tree
+        self.updates_state = False  # the cell puts the next state into the containers that it was given
 
     def __call__(
         self, inputs: list[Tensor], states: list[Tensor], contexts: list[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        state = self.state_tree.filled(states)
-        result = self.cell(self.input_tree.filled(inputs), state, *self.context_tree.filled(contexts))
+        """Raises a `ChangedArgument` if the cell does to a container what would be lost."""
+        given = [(self.input_tree, inputs), (self.state_tree, states), (self.context_tree, contexts)]
+        x, state, context = arguments = [tree.filled(tensors) for tree, tensors in given]
+        next_state, outputs, nexts = self.step(x, state, context)
+        for name, value, (tree, tensors) in zip(("input", "state", "context"), arguments, given, strict=True):
+            now: list[Tensor] = []
+            if Tree(value, now) != tree or any(map(operator.is_not, now, tensors)):
+                if name != "state" or not _has_same_containers(next_state, state):
+                    raise ChangedArgument(name)
+                self.updates_state = True
+        return outputs, nexts
+
+    def step(self, x: Any, state: Any, context: tuple[Any, ...]) -> tuple[Any, list[Tensor], list[Tensor]]:
+        """Returns the next state, the tensors of the output, and those of that state."""
+        result = self.cell(x, state, *context)
         outputs: list[Tensor] = []
         nexts: list[Tensor] = []
         if isinstance(result, (tuple, list)) and len(result) == 2 and _is_like(result[1], state):
             self.output_tree, self.state_tree = Tree(result[0], outputs), Tree(_in_order_of(result[1], state), nexts)
-        elif _is_like(result, state):
-            self.state_tree = Tree(_in_order_of(result, state), nexts)
-            self.output_tree = Tree(nexts[0], outputs)
-        else:
+            return result[1], outputs, nexts
+        if not _is_like(result, state):
             raise TypeError(
                 f"Scan: the cell must return (y, state) or the state alone, in the state's structure, "
                 f"{flatten(state)[1]}, got {flatten(result)[1]}"
             )
-        return outputs, nexts
+        self.state_tree = Tree(_in_order_of(result, state), nexts)
+        self.output_tree = Tree(nexts[0], outputs)
+        return result, outputs, nexts
+
+
+class LoopCall(CellCall):
+    """Hands the cell the very objects that a plain loop would, unless a mask or a reset has changed the state."""
+
+    def __init__(self, cell: Any, arguments: Arguments) -> None:
+        super().__init__(cell, arguments)
+        self._state, self._states, self._context = arguments.state, arguments.states, arguments.context
+
+    def advance(self, inputs: list[Tensor], states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        self._state, outputs, self._states = self.step(
+            self.input_tree.filled(inputs), self.state_of(states), self._context
+        )
+        return outputs, self._states
+
+    def state_of(self, states: list[Tensor]) -> Any:
+        return self._state if all(map(operator.is_, states, self._states)) else self.state_tree.filled(states)
+
+
+class ChangedArgument(Exception):
+    pass
+
+
+def _has_same_containers(result: Any, state: Any) -> bool:
+    """Whether it is made of the state's own lists and dicts."""
+    if isinstance(state, (dict, list)):
+        return result is state
+    return not isinstance(state, tuple) or all(map(_has_same_containers, result, state))
+
+
+def written_into(given: Any, final: Any) -> Any:
+    """The final state in the first one's lists and dicts, where a cell that `updates_state` would have left it."""
+    if isinstance(given, (dict, list)):
+        for key in given if isinstance(given, dict) else range(len(given)):
+            given[key] = written_into(given[key], final[key])
+        return given
+    if not isinstance(given, tuple):
+        return final
+    items = list(map(written_into, given, final))
+    return type(final)(*items) if hasattr(final, "_make") else type(final)(items)
 
 
 def _in_order_of(result: Any, state: Any) -> Any:

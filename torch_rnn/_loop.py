@@ -14,7 +14,8 @@ Advance = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor
 
 
 def _along_rows(flags: Tensor, like: Tensor) -> Tensor:
-    return flags.view(*flags.shape, *[1] * (like.dim() - flags.dim()))
+    """With one row, a cell may have squeezed its axis away."""
+    return flags.view(()) if like.dim() == 0 else flags.view(*flags.shape, *[1] * (like.dim() - flags.dim()))
 
 
 class Positions:
@@ -70,7 +71,9 @@ class Positions:
         return places.to(self.device)
 
     def pack(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1)[self.places()] if self.packed else padded
+        if not self.packed or (self.rows == 1 and padded.shape[1:2] != (1,)):  # a squeezed row is packed already
+            return padded
+        return padded.flatten(0, 1)[self.places()]
 
     def pad(self, sequence: Tensor) -> Tensor:
         if not self.packed:

@@ -11,18 +11,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from torch_rnn._calls import Lengths, lengths_tensor
-from torch_rnn._cell_calls import Arguments, Signature, Tree, initial_state, nested_results
-from torch_rnn._compiler.compiling import Compiled
+from torch_rnn._cell_calls import Arguments, Signature, Tree, initial_state, nested_results, written_into
+from torch_rnn._compiler.compiling import ANY_BATCH, Compiled
 from torch_rnn._compiler.program import Program
-from torch_rnn._torch import graph_inputs
+from torch_rnn._torch import graph_inputs, recording
 
 
 @dataclass(frozen=True)
 class _Traced:
     signature: Signature
+    batch: int | range
     program: Program
     output_tree: Tree
     state_tree: Tree
+    updates_state: bool
 
 
 _TRACED: dict[str, _Traced] = {}  # it holds no cell
@@ -35,7 +37,7 @@ class Current:
         self.layer = layer
 
     def __getitem__(self, key: str) -> tuple[Any, ...]:
-        compiled, slots = self.layer._look_up(_TRACED[key].signature)
+        compiled, slots = self.layer._look_up(_TRACED[key].signature, _TRACED[key].batch)
         if not isinstance(compiled, Compiled) or compiled.program is None or compiled.notes:
             return ("",)
         return compiled.digest, _TRACED[key], *(slots[each] for each in compiled.program.slots)
@@ -48,14 +50,16 @@ def _arguments(x: Any, is_packed: bool, *rest: Any) -> Arguments:
 def _key_for(layer: Any, given: tuple[Any, ...], _backend: str) -> tuple[str, set[Any]] | str:
     """While Dynamo traces, and on its fake tensors. Returns the key and all that the cell reaches, or an obstacle."""
     layer._check_options()
-    compiled, _ = layer._compiled_for(_arguments(*given))
+    compiled, _ = layer._compiled_for(arguments := _arguments(*given))
     if not isinstance(compiled, Compiled):
         layer._warn_once(compiled)
         return str(compiled)
     assert compiled.program is not None
     assert compiled.call is not None
     key = f"{compiled.digest} {len(_TRACED)}"
-    _TRACED[key] = _Traced(compiled.signature, compiled.program, compiled.call.output_tree, compiled.call.state_tree)
+    batch = compiled.batch or (arguments.batch if isinstance(arguments.batch, int) else ANY_BATCH)
+    results = compiled.call.output_tree, compiled.call.state_tree, compiled.call.updates_state
+    _TRACED[key] = _Traced(compiled.signature, batch, compiled.program, *results)
     return key, compiled.check.watched
 
 
@@ -74,7 +78,10 @@ def call(
         state = initial_state(layer.cell, x, layer.batch_first)
     is_packed = isinstance(x, PackedSequence)
     given = tuple(x) if is_packed else x, is_packed, state, context, layer.batch_first
-    key, current = graph_inputs.of_module(_key_for, "_current", layer, given, layer.backend)
+    if recording.users_function_modes():  # Dynamo keeps them from `_key_for`
+        key, current = "a TorchFunctionMode is active", None
+    else:
+        key, current = graph_inputs.of_module(_key_for, "_current", layer, given, layer.backend)
     if current is None:
         run = torch.compiler.disable(layer._run, reason=f"Scan: the cell is not part of the graph, because {key}")
         return run(x, state, context, lengths, mask, reset)  # type: ignore[no-any-return]
@@ -82,7 +89,8 @@ def call(
         raise RuntimeError("Scan: the cell changed while it was traced")
     steps = layer.reverse, lengths_tensor(lengths), mask, reset
     results = _run(key, current[2:], given, steps, **layer._keywords())
-    return nested_results(results, current[1].output_tree, current[1].state_tree, x, layer.batch_first)
+    y, final = nested_results(results, current[1].output_tree, current[1].state_tree, x, layer.batch_first)
+    return y, written_into(state, final) if current[1].updates_state else final
 
 
 def _adapt(_dynamo: Any) -> None:

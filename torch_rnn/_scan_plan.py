@@ -16,8 +16,8 @@ from torch_rnn._cell_calls import Arguments
 from torch_rnn._compiler.evaluation import Evaluation, Weights
 from torch_rnn._compiler.graph import Columns, Level, Node, Opaque, Operand, Pointwise, Refusal, Source, Weight
 from torch_rnn._compiler.program import Program, Tokens
-from torch_rnn._compiler.sorting import is_integer
 from torch_rnn._compiler.stand_ins import has_values
+from torch_rnn._compiler.words import is_integer
 from torch_rnn._freezing import hooks_of
 from torch_rnn._loop import Positions
 from torch_rnn._plan_initial_state import initial_state_entries

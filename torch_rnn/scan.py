@@ -1,5 +1,6 @@
 """Runs any cell that is written in Python over a sequence."""
 
+import contextlib
 import sys
 import traceback
 import warnings
@@ -12,10 +13,13 @@ from torch import Tensor, nn
 
 from torch_rnn import _scan_graph
 from torch_rnn._calls import Lengths, add_build, is_jit_tracing
-from torch_rnn._cell_calls import Arguments, CellCall, Signature, nested_results
-from torch_rnn._compiler.compiling import Compiled, compile_cell
+from torch_rnn._cell_calls import Arguments, LoopCall, Signature, nested_results, written_into
+from torch_rnn._compiler.code import is_users
+from torch_rnn._compiler.compiling import ANY_BATCH, Compiled, compile_cell
 from torch_rnn._compiler.graph import Refusal
-from torch_rnn._compiler.guards import Guards, is_users
+from torch_rnn._compiler.guards import Guards
+from torch_rnn._compiler.isolation import is_examining
+from torch_rnn._compiler.script import DEPENDS_ON_BATCH
 from torch_rnn._compiler.stand_ins import is_plain
 from torch_rnn._loop import Positions, run_loop
 from torch_rnn._torch import recording
@@ -27,6 +31,9 @@ __all__ = ["Scan"]
 _GPU_BACKENDS = ("stepwise", "persistent")
 _BACKENDS = ("auto", "cpu", *_GPU_BACKENDS, "loop")
 _MOST_TRACES = 8
+_AS_IT_IS = contextlib.nullcontext()
+_MOST_BATCHES = 4  # for which one cell gets a trace of its own
+_NESTED = "it is part of another scan's step"
 _TRANSFORMED = "torch.func and forward-mode AD need torch's own operators"
 
 
@@ -94,7 +101,7 @@ class Scan(nn.Module):
     ) -> tuple[Any, Any]:
         if torch.compiler.is_dynamo_compiling():
             return _scan_graph.call(self, x, state, context, lengths, mask, reset)
-        if is_exporting():
+        if is_exporting() and not is_examining():
             return run_exported(self, x, state, context, lengths, mask, reset)
         return self._run(x, state, context, lengths, mask, reset)
 
@@ -123,26 +130,34 @@ class Scan(nn.Module):
         if isinstance(compiled, Compiled):
             assert compiled.program is not None
             assert compiled.call is not None
-            call, results = compiled.call, compiled.program.run(arguments, slots, positions, **self._keywords())
-            for owner, name in reversed(compiled.notes):
-                owner[name] = results.pop()
-        else:
-            call = CellCall(self.cell, arguments)
-            outputs, states = _run_cell_in_loop(call, arguments, positions)
-            results = outputs + states
+            # The trace holds what the user's modes do.
+            with recording.without_function_modes() if compiled.signature.modes else _AS_IT_IS:
+                call, results = compiled.call, compiled.program.run(arguments, slots, positions, **self._keywords())
+                for owner, name in reversed(compiled.notes):
+                    owner[name] = results.pop()
+                y, final = nested_results(results, call.output_tree, call.state_tree, x, self.batch_first)
+            return y, written_into(arguments.state, final) if call.updates_state else final
+        loop = LoopCall(self.cell, arguments)
+        outputs, states = _run_cell_in_loop(loop, arguments, positions)
+        if compiled.reason is not _NESTED:
             self._accept_own_changes(compiled, arguments)
-            if self.recompute and any(each.requires_grad for each in results) and not is_exporting():
+            if self.recompute and any(each.requires_grad for each in outputs + states) and not is_exporting():
                 self._report_no_recomputing(compiled)
             self._warn_once(compiled)  # not if the cell raised, which the trace may have met too
-        return nested_results(results, call.output_tree, call.state_tree, x, self.batch_first)
+        y, _ = nested_results(outputs + states, loop.output_tree, loop.state_tree, x, self.batch_first)
+        return y, loop.state_of(states)
 
-    def _compiled_for(self, arguments: Arguments) -> tuple[Compiled | Refusal, list[Tensor]]:
-        """A program with the cell's tensors, or why the loop must run."""
+    def _compiled_for(
+        self, arguments: Arguments, batches: range | None = None
+    ) -> tuple[Compiled | Refusal, list[Tensor]]:
+        """A program with the cell's tensors, or why the loop must run.
+
+        With `batches` the program serves them all, or else the largest alone.
+        """
+        if is_examining():
+            return Refusal(_NESTED), []
         obstacle = "backend='loop' asks for it" if self.backend == "loop" else _obstacle_in(arguments)
-        found, slots = (Refusal(obstacle), []) if obstacle else self._look_up(arguments.signature())
-        if isinstance(found, Compiled) and torch.compiler.is_exporting():
-            opened = self._look_up(arguments.signature().opened())
-            found, slots = opened if isinstance(opened[0], Compiled) else (found, slots)
+        found, slots = (Refusal(obstacle), []) if obstacle else self._trusted(arguments, batches)
         if isinstance(found, Compiled):
             if self.backend != "auto" and (self.backend in _GPU_BACKENDS) != (found.backend in _GPU_BACKENDS):
                 found = Refusal(f"x is on {arguments.inputs[0].device}")
@@ -154,18 +169,49 @@ class Scan(nn.Module):
             raise unrolling_error(found)
         return found, slots
 
-    def _look_up(self, signature: Signature) -> tuple[Compiled | Refusal, list[Tensor]]:
-        memory, key = self._memory, (signature, id(self.cell))
+    def _trusted(self, arguments: Arguments, batches: range | None = None) -> tuple[Compiled | Refusal, list[Tensor]]:
+        """A program that has been compared with the cell."""
+        signature, batch = arguments.signature(), batches or arguments.batch
+        found, slots = self._look_up(signature, batch if isinstance(batch, (int, range)) else ANY_BATCH)
+        if isinstance(found, Refusal) and found.reason is DEPENDS_ON_BATCH and not isinstance(batch, (int, Tensor)):
+            batch = batch[-1] if isinstance(batch, range) else int(batch)  # which makes a symbol a constant
+            found, slots = self._look_up(signature, batch)
+        if isinstance(found, Refusal):
+            return found, slots
+        if not found.is_compared or recording.users_operator_modes():
+            keywords = self._keywords() if found.backend in _GPU_BACKENDS else {}
+            if (refusal := found.compare(self.cell, arguments, slots, keywords)) is not None:
+                return refusal, []
+        if torch.compiler.is_exporting() and not is_jit_tracing():
+            opened = self._look_up(signature.opened(), found.batch or (batch if isinstance(batch, int) else ANY_BATCH))
+            return opened if isinstance(opened[0], Compiled) else (found, slots)
+        return found, slots
+
+    def _look_up(self, signature: Signature, batch: int | range) -> tuple[Compiled | Refusal, list[Tensor]]:
+        """The trace that serves any batch if it serves this one, and otherwise one of its own."""
+        recording.fill_cached_weights(self.cell)
+        general, slots = self._trace_for(signature, None)
+        found = general
+        if general.needs_own_trace(self.cell, slots, batch):
+            if isinstance(batch, range):
+                return Refusal(DEPENDS_ON_BATCH, general.place), []
+            if batch not in general.own_batches and len(general.own_batches) == _MOST_BATCHES:
+                return Refusal(f"{DEPENDS_ON_BATCH}, which has had more than {_MOST_BATCHES} values", general.place), []
+            general.own_batches.add(batch)
+            found, slots = self._trace_for(signature, batch)
+        if slots is None:
+            return found.refusal or Refusal("the cell changed while it was traced", found.place), []
+        return found.refusal or found, slots
+
+    def _trace_for(self, signature: Signature, batch: int | None) -> tuple[Compiled, list[Tensor] | None]:
+        memory, key = self._memory, (signature, id(self.cell), batch)
         for its_key, compiled in memory.traces:
             if its_key == key and (slots := compiled.check.tensors()) is not None:
-                return compiled.refusal or compiled, slots
-        compiled = compile_cell(self.cell, signature)
-        slots = compiled.check.tensors()
+                return compiled, slots
+        compiled = compile_cell(self.cell, signature, batch)
         if compiled.refusal is None or not torch.compiler.is_exporting():  # whose fakes may be the only obstacle
             memory.traces = [(key, compiled), *memory.traces[: _MOST_TRACES - 1]]
-        if slots is None and compiled.refusal is None:
-            return Refusal("the cell changed while it was traced"), []
-        return compiled.refusal or compiled, slots or []
+        return compiled, compiled.check.tensors()
 
     def _accept_own_changes(self, refusal: Refusal, arguments: Arguments) -> None:
         """Or a cell that keeps changing itself is traced for each call. One that fills a cache gets a second try."""
@@ -213,18 +259,12 @@ def _obstacle_in(arguments: Arguments) -> str | None:
     return None
 
 
-def _run_cell_in_loop(call: CellCall, arguments: Arguments, positions: Positions) -> tuple[list[Tensor], list[Tensor]]:
+def _run_cell_in_loop(call: LoopCall, arguments: Arguments, positions: Positions) -> tuple[list[Tensor], list[Tensor]]:
     if positions.steps > 0:
-        return run_loop(
-            lambda inputs, states: call(inputs, states, arguments.contexts),
-            arguments.inputs,
-            arguments.states,
-            positions,
-        )
+        return run_loop(call.advance, arguments.inputs, arguments.states, positions)
     # Only a step can tell the shapes of the outputs.
-    outputs, _ = call(
-        [each.new_zeros(each.shape[1:]) for each in arguments.inputs],
-        [each.clone() for each in arguments.states],
-        arguments.contexts,
+    outputs, _ = call.advance(
+        [each.new_zeros(each.shape[1:]) for each in arguments.inputs], [each.clone() for each in arguments.states]
     )
+    call.state_tree = arguments.state_tree
     return [each[None][:0] for each in outputs], arguments.states

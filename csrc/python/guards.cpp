@@ -3,20 +3,16 @@
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 
+#include <bit>
+
 #include "python/bindings.h"
 #include "python/values.h"
+#include "python/views.h"
 
 namespace torch_rnn {
 namespace {
 
 enum Kind : char { kObject = 'o', kTensor = 't', kAnyObject = 'O', kAnyTensor = 'T' };
-
-bool is_same_object(PyObject* now, PyObject* before) {
-  if (now == before) return true;
-  const bool is_number = PyLong_CheckExact(now) || PyFloat_CheckExact(now) || PyUnicode_CheckExact(now) ||
-                         PyBytes_CheckExact(now) || PyComplex_CheckExact(now);
-  return is_number && Py_TYPE(now) == Py_TYPE(before) && py::handle(now).equal(py::handle(before));
-}
 
 // `signature` is (shape, dtype, requires_grad, device), or anything else for a tensor that has none.
 bool is_plainly_like(PyObject* now, PyObject* signature) {
@@ -41,27 +37,39 @@ py::object current_tensors(const py::list& views, const py::list& lengths, const
   py::list tensors;
   size_t place = 0;
   for (size_t index = 0; index < views.size(); ++index) {
-    const py::handle view = PyList_GET_ITEM(views.ptr(), index);
-    const size_t length = PyLong_AsSize_t(PyList_GET_ITEM(lengths.ptr(), index)), end = place + length;
-    if (py::len(view) != length) return py::none();
-    if (length == 0) continue;
-    for (const py::handle entry : view) {
-      if (place == end) return py::none();
+    const size_t end = place + PyLong_AsSize_t(PyList_GET_ITEM(lengths.ptr(), index));
+    const bool holds = for_each_entry(PyList_GET_ITEM(views.ptr(), index), [&](PyObject* entry) {
+      if (place == end) return false;
       PyObject* const before = PyList_GET_ITEM(expected.ptr(), place);
       const char kind = kind_of[place];
-      if (kind == kObject && !is_same_object(entry.ptr(), before)) return py::none();
-      if (kind == kTensor && !is_plainly_like(entry.ptr(), before) && !is_like(entry, place).cast<bool>())
-        return py::none();
+      if (kind == kObject && !is_same_entry(entry, before)) return false;
       if (kind == kTensor || kind == kAnyTensor) tensors.append(entry);
+      if (kind == kTensor && !is_plainly_like(entry, before) && !is_like(py::handle(entry), place).cast<bool>())
+        return false;
       ++place;
-    }
-    if (place != end) return py::none();
+      return true;
+    });
+    if (!holds || place != end) return py::none();
   }
   return tensors;
 }
 
 }  // namespace
 
-void bind_guards(py::module_& module) { module.def("current_tensors", current_tensors); }
+bool is_same_entry(PyObject* now, PyObject* before) {
+  if (now == before) return true;
+  if (Py_TYPE(now) != Py_TYPE(before)) return false;
+  if (PyFloat_CheckExact(now))  // by the bits, for the sign of zero and for NaN
+    return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(now)) == std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(before));
+  const bool is_plain =
+      PyLong_CheckExact(now) || PyUnicode_CheckExact(now) || PyBytes_CheckExact(now) || PyComplex_CheckExact(now);
+  return is_plain && py::handle(now).equal(py::handle(before));
+}
+
+void bind_guards(py::module_& module) {
+  module.def("current_tensors", current_tensors);
+  module.def("entries_of", entries_of);
+  module.def("is_same_entry", [](py::handle now, py::handle before) { return is_same_entry(now.ptr(), before.ptr()); });
+}
 
 }  // namespace torch_rnn

@@ -15,6 +15,7 @@ PYBIND11_MODULE(_C, module) {
   bind_test_switches(module.def_submodule("_testing", "Switches for tests and for torch_rnn.check."));
   bind_options(module);
   bind_guards(module);
+  bind_watching(module);
   module.def("stock_operator_names", stock::operator_names);
   module.def("enable", stock::enable);
   module.def("disable", stock::disable);

@@ -1,13 +1,8 @@
-"""From a cell and the signature of a call to a `Program`, or to the reason why there is none."""
+"""From a cell and the signature of a call to a `Program` that can be trusted, or to the reason why there is none."""
 
-import concurrent.futures
-import contextlib
-import contextvars
 import functools
-import gc
 import hashlib
 import sys
-import threading
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,170 +11,293 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rnn._cell_calls import CellCall, Signature
-from torch_rnn._compiler.graph import Constant, Graph, Level, Node, Refusal, Source, replace_in
-from torch_rnn._compiler.guards import Check, Guards, is_users
+from torch_rnn._cell_calls import Arguments, CellCall, ChangedArgument, Signature
+from torch_rnn._compiler.code import is_users, summary_of
+from torch_rnn._compiler.comparison import Comparison, made_up_sample, sample_of
+from torch_rnn._compiler.custom import CustomFunctions
+from torch_rnn._compiler.graph import Constant, Graph, Level, Node, Pointwise, Refusal, Source, replace_in
+from torch_rnn._compiler.guards import Check, Guards
+from torch_rnn._compiler.isolation import isolated
+from torch_rnn._compiler.journal import Place
 from torch_rnn._compiler.program import Program
-from torch_rnn._compiler.stand_ins import StandIns
+from torch_rnn._compiler.rehearsal import Rehearsal, stand_in
+from torch_rnn._compiler.script import DEPENDS_ON_BATCH, Prompter, Script, Writer, are_alike
+from torch_rnn._compiler.shadows import ANY_ROW, Shadows
+from torch_rnn._compiler.stand_ins import StandIns, has_values
 from torch_rnn._compiler.tracer import Tracer
 from torch_rnn._compiler.watcher import Watcher
 from torch_rnn._torch import recording
 
 PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61)
+ANY_BATCH = range(2, sys.maxsize)  # what a symbol stands for, as in Dynamo
+_LARGEST_PROBE = 4096
 _FIELDS = """name width dtype operands arguments keywords shape constant epsilon draw slot index groups blocks matrix
-bias gain shift shares result"""
-_LOCK = threading.RLock()  # a trace may change a cell for a moment
-
-# A dict, such as a module's attributes, and its key, to which each step assigns a tensor that no later step reads.
-Note = tuple[dict[Any, Any], Any]
-
-
-@dataclass
-class Compiled:
-    """It holds for as long as `check` passes. Its program's last states, which start as zeros, are the `notes`."""
-
-    check: Check
-    signature: Signature
-    program: Program | None = None
-    call: CellCall | None = None  # which has seen the structure of the results
-    refusal: Refusal | None = None
-    notes: list[Note] = field(default_factory=list)
-    backend: str = "loop"
-
-    @functools.cached_property
-    def digest(self) -> str:
-        """Equal for programs that compute the same from their slots, and return it in the same structure."""
-        assert self.program is not None
-        assert self.call is not None
-        trees = [vars(each) for each in (self.call.output_tree, self.call.state_tree)]
-        results = [(each.shape, each.dtype) for each in self.program.results]
-        whole = _outline(self.program.graph), self.program.step.text, trees, results
-        return hashlib.sha256(repr(whole).encode()).hexdigest()
+bias gain shift shares result common is_linear"""
 
 
 @dataclass
 class _Trace:
     graph: Graph
     results: list[Tensor]
+    rowless: list[int]
     call: CellCall
-    notes: list[Note]
+    script: Script
+    notes: list[Place]
     noted: list[Tensor]
+
+    @functools.cached_property
+    def outline(self) -> Any:
+        return _outline(self.graph), self.call.output_tree, self.call.state_tree
+
+
+@dataclass
+class Compiled:
+    """It holds for as long as `check` passes.
+
+    Its `notes` are where each step assigns a tensor that no later step reads. They are the program's last states.
+    """
+
+    check: Check
+    signature: Signature
+    batch: int | None  # the one size that it was traced for, or None if it was for two others
+    place: str  # the cell's file and line
+    program: Program | None = None
+    call: CellCall | None = None  # which has seen the structure of the results
+    refusal: Refusal | None = None
+    notes: list[Place] = field(default_factory=list)
+    backend: str = "loop"
+    is_compared: bool = False
+    batches: "_Batches | None" = None
+    reads_batch: bool = False
+    own_batches: set[int] = field(default_factory=set)  # the sizes that have needed a trace of their own
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Equal for programs that compute the same from their slots, and return it in the same structure."""
+        assert self.program is not None
+        assert self.call is not None
+        trees = [vars(each) for each in (self.call.output_tree, self.call.state_tree)], self.call.updates_state
+        results = [(each.shape, each.dtype) for each in self.program.results], self.program.rowless
+        whole = _outline(self.program.graph), self.program.step.text, trees, results
+        return hashlib.sha256(repr(whole).encode()).hexdigest()
+
+    def needs_own_trace(self, cell: Any, slots: list[Tensor] | None, batch: int | range) -> bool:
+        """Whether the cell may do something else for this size, or for one of these, than it did in the trace."""
+        if self.refusal is not None:
+            return batch != 0 and (self.refusal.reason is DEPENDS_ON_BATCH or (self.reads_batch and batch == 1))
+        assert self.batches is not None
+        return slots is not None and not self.batches.serves(cell, slots, batch)
+
+    def compare(self, cell: Any, arguments: Arguments, slots: list[Tensor], keywords: dict[str, Any]) -> Refusal | None:
+        """With the cell, on the call's own data. Without such data the next call that has them compares again."""
+        assert self.program is not None
+        assert self.call is not None
+        device, is_real = self.signature.device, has_values(arguments.inputs[0])
+        comparison = Comparison(cell, self.signature, slots, keywords)
+        can_run = is_real or device.type == "cpu" or any(each.device == device for each in slots)
+        if not can_run or device.type == "meta" or not all(map(has_values, slots)) or recording.is_capturing(device):
+            return None
+        try:
+            with isolated():
+                batch = self.batch or (int(arguments.states[0].shape[0]) if is_real else 0)
+                if is_real:
+                    sample = sample_of(arguments, batch)
+                else:
+                    sample = made_up_sample(self.signature, batch or self.batches.served())  # type: ignore[union-attr]
+                if sample is not None:
+                    comparison.run(self.program, self.call, self.notes, sample)
+        except Refusal as refusal:
+            refusal = Refusal(refusal.reason, refusal.where or self.place)
+            self.refusal = self.refusal if comparison.operator_modes else refusal
+            return refusal
+        self.is_compared |= is_real and sample is not None and not comparison.operator_modes
+        return None
+
+
+class _Batches:
+    """The sizes for which a cell does what it did for two others."""
+
+    def __init__(self, compiler: "_Compiler", first: Script, second: Script) -> None:
+        self._signature, self._scripts, self._dtypes = compiler.signature, (first, second), compiler.state_dtypes
+        self._code, self._hides_inference = dict(compiler.guards.ran), compiler.hides_inference
+        self._served: dict[int | range, bool] = {0: True, first.batch: True, second.batch: True}
+        # A branch on the size compares it with a number that is in the cell, in its code, or among the calls.
+        numbers = compiler.guards.integers() | compiler.integers_in_code
+        numbers = {each for each in numbers if 1 < each <= _LARGEST_PROBE}
+        self._probes = {max(numbers, default=1) + 1, *(numbers if second.reads_size else ())}
+
+    def served(self) -> int:
+        return self._scripts[0].batch
+
+    def serves(self, cell: Any, slots: list[Tensor], batch: int | range) -> bool:
+        if (known := self._served.get(batch)) is None:
+            hides_inference = self._hides_inference or torch.is_inference_mode_enabled()
+            with isolated():
+                compiler = _Compiler(cell, self._signature, hides_inference, self._dtypes)
+                sizes = [batch] if isinstance(batch, int) else [batch[0], *sorted(self._probes), batch[-1]]
+                sizes = [each for each in sizes if isinstance(batch, int) or (each in batch and each < ANY_ROW)]
+                known = self._served[batch] = all(self._serves_size(compiler, slots, each) for each in sizes)
+        return known
+
+    def _serves_size(self, compiler: "_Compiler", slots: list[Tensor], batch: int) -> bool:
+        if batch not in self._served:
+            try:
+                compiler.rehearse(batch, Prompter(*self._scripts, batch, slots))
+                self._served[batch] = compiler.guards.users_code <= self._code.keys()
+            except (Refusal, Exception):
+                self._served[batch] = False
+        return self._served[batch]
 
 
 class _Compiler:
-    def __init__(self, cell: Any, signature: Signature, guards: Guards) -> None:
-        self.cell, self.signature, self.guards = cell, signature, guards
-        self.stand_ins = StandIns(signature.device, signature.is_open)
-        self.state_dtypes = [dtype for kind, _, dtype, _ in signature.rows if kind == "STATE"]
+    def __init__(
+        self, cell: Any, signature: Signature, hides_inference: bool, state_dtypes: list[torch.dtype] | None = None
+    ) -> None:
+        self.cell, self.signature, self.hides_inference = cell, signature, hides_inference
+        self.guards, self.stand_ins = Guards(cell, signature.constants), StandIns(signature.device, signature.is_open)
+        self.state_dtypes = state_dtypes or [dtype for kind, _, dtype, _ in signature.rows if kind == "STATE"]
+        self.reads_batch = False
+
+    @property
+    def integers_in_code(self) -> set[int]:
+        return {each for code in self.guards.users_code for each in summary_of(self.guards.ran[code]).integers}
 
     def batches(self) -> Iterator[int]:
         """Sizes that cannot be taken for anything else."""
         sizes = self.guards.sizes() | {size for row in self.signature.rows for size in row[1]}
         return (prime for prime in PRIMES if all(size % prime for size in sizes if 0 < size < 1 << 24))
 
-    def sources(self, tracer: Tracer) -> dict[Level, list[Tensor]]:
+    def sources(self, make: Any) -> list[list[Tensor]]:
+        """The inputs, the states and the contexts, each from make(shape, dtype, has_gradient, level, index)."""
         sources: dict[Level, list[Tensor]] = {Level.INPUT: [], Level.STATE: [], Level.CONTEXT: []}
         for kind, shape, dtype, has_gradient in self.signature.rows:
             level = Level[kind]
             if level == Level.STATE:  # a state's gradient goes from step to step, whether or not the first has one
                 dtype = self.state_dtypes[len(sources[level])]
                 has_gradient = dtype.is_floating_point
-            if dtype.is_complex or 0 in shape:
-                raise Refusal(f"the {kind.lower()} has a tensor that is complex or empty")
-            row = torch.empty(shape, dtype=dtype, requires_grad=has_gradient)
-            sources[level].append(tracer.source(row, level, len(sources[level])))
-        return sources
+            if dtype.is_complex or 0 in shape or dtype in (torch.uint16, torch.uint32, torch.uint64):
+                raise Refusal(f"the {kind.lower()} has a tensor that is complex, empty or of a wide unsigned dtype")
+            has_gradient &= self.signature.has_gradients
+            sources[level].append(make(shape, dtype, has_gradient, level, len(sources[level])))
+        return list(sources.values())
 
-    @contextlib.contextmanager
-    def watching(self, tracer: Tracer) -> Iterator[None]:
-        dtype = self.signature.autocast
-        with torch.autocast("cpu", dtype, dtype is not None, False), recording.operator_mode(tracer.handle), tracer:
-            collects = gc.isenabled()
-            gc.disable()  # its callbacks and finalizers would pass for the cell's code
-            sys.setprofile(Watcher(tracer))
-            try:
-                yield
-            finally:
-                sys.setprofile(None)
-                if collects:
-                    gc.enable()
+    def watcher(self) -> Watcher:
+        return Watcher(self.guards, hides_inference=self.hides_inference)
 
-    def trace(self, batch: int, after: _Trace | None = None) -> _Trace:
-        """`after` is the step before, whose notes this one finds."""
-        inputs = sum(row[0] == "INPUT" for row in self.signature.rows)
-        tracer, call = Tracer(batch, self.guards, self.stand_ins, inputs), CellCall(self.cell, self.signature)
-        sources = self.sources(tracer)
+    def rehearse(self, batch: int, prompter: Prompter) -> None:
+        rehearsal, places = Rehearsal(self.signature, self.watcher(), self.stand_ins, prompter), []
+        sources = self.sources(lambda shape, dtype, has_gradient, *_: stand_in(batch, shape, dtype, has_gradient))
         try:
-            for (owner, name), tensor in zip(after.notes, after.noted, strict=True) if after else ():
-                owner[name] = tensor
-            with self.watching(tracer):
-                outputs, states = call(*sources.values())
-            notes = [(owner, name) for owner, name in self.guards.assigned_tensors() if tracer.has_rows(owner[name])]
-            noted = [owner[name] for owner, name in notes]
-            for note in notes:
-                self.guards.restore(*note)
+            places = rehearsal.run(CellCall(self.cell, self.signature), sources)[2]
         finally:
-            changed = self.guards.undo()
+            changed = self.guards.journal.undo(places)
         if changed is not None:
-            raise _changes(changed, self.cell)
+            raise _changes(changed)
+
+    def trace(self, batch: int, is_exact: bool, after: _Trace | None = None) -> _Trace:
+        """`after` is the step before, whose notes this one finds."""
+        journal, call, notes = self.guards.journal, CellCall(self.cell, self.signature), []
+        writer = Writer(batch, self.guards.slot_of)
+        tracer = Tracer(self.signature, self.watcher(), self.stand_ins, writer, Shadows(batch, is_exact))
+        tracer.watcher.on_event = CustomFunctions(tracer)
+        sources = self.sources(tracer.source)
+        try:
+            for place, tensor in zip(after.notes, after.noted, strict=True) if after else ():
+                journal.assign(place, tensor)
+            outputs, states, places = tracer.run(call, sources)
+            notes = [(owner, name) for owner, name in places if tracer.has_rows(owner[name])]
+            noted = [owner[name] for owner, name in notes]
+        except ChangedArgument as error:
+            raise _changes(f"a list or a dict in its {error}") from None
+        finally:
+            changed, self.reads_batch = journal.undo(notes), self.reads_batch or writer.script.reads_size
+        if changed is not None:
+            raise _changes(changed)
         if (where := tracer.contents.first_changed()) is not None:
             raise Refusal("a tensor is written to by compiled code that is none of torch's operators", where)
+        if not call.state_tree.has_values_of(self.signature.state_tree):
+            raise _changes("a Python value in its state")
         graph = tracer.graph
         tracer.shadows.where = _place_of(self.cell)
-        graph.outputs = [tracer.columns_of(each, "each output") for each in outputs]
-        graph.next_states = [tracer.columns_of(each, "each state") for each in states]
-        if [each.shape for each in states] != [each.shape for each in sources[Level.STATE]]:
-            raise Refusal("the next state has other shapes than the state")
-        for each in noted:
-            columns, index = tracer.columns_of(each, "each attribute that is assigned"), len(graph.next_states)
-            graph.add(Source(name="state", width=len(columns), dtype=each.dtype, level=Level.STATE, index=index))
-            graph.next_states.append(columns)
+        with torch.set_grad_enabled(self.signature.has_gradients):
+            rowless = [index for index, each in enumerate(outputs) if batch == 1 and each.shape[:1] != (1,)]
+            outputs = [each[None] if index in rowless else each for index, each in enumerate(outputs)]
+            graph.outputs = [tracer.columns_of(each, "each output") for each in outputs]
+            graph.next_states = [tracer.columns_of(each, "each state") for each in states]
+            if [each.shape for each in states] != [each.shape for each in sources[1]]:
+                raise Refusal("the next state has other shapes than the state")
+            for each in noted:
+                columns, index = tracer.columns_of(each, "each attribute that is assigned"), len(graph.next_states)
+                graph.add(Source(name="state", width=len(columns), dtype=each.dtype, level=Level.STATE, index=index))
+                graph.next_states.append(columns)
         results = [torch.empty(each.shape[1:], dtype=each.dtype) for each in (*outputs, *states, *noted)]
-        return _Trace(graph, results, call, notes, noted)
+        return _Trace(graph, results, rowless, call, writer.script, notes, noted)
 
-    def steady_trace(self, batch: int) -> _Trace:
+    def steady_trace(self, batch: int, is_exact: bool) -> _Trace:
         """As all steps from the second on are."""
-        trace = self.trace(batch)
-        dtypes = [each.dtype for each in trace.results[len(trace.graph.outputs) :][: len(self.state_dtypes)]]
-        if dtypes != self.state_dtypes:
-            if self.signature.autocast is None and any(
-                old.is_floating_point and torch.promote_types(old, new) != new
-                for old, new in zip(self.state_dtypes, dtypes, strict=True)
-            ):
-                raise Refusal("the next state has a narrower dtype than the state")
+        trace = self.trace(batch, is_exact)
+        if (dtypes := self._next_dtypes(trace)) != self.state_dtypes:
+            self._check_widening(trace.graph, dtypes)
             self.state_dtypes = dtypes
-            trace = self.trace(batch)
+            if self._next_dtypes(trace := self.trace(batch, is_exact)) != dtypes:
+                raise Refusal("the dtypes of the state keep changing from step to step")
         if trace.notes:
             try:
-                is_same = _outline(self.trace(batch, trace).graph) == _outline(trace.graph)
+                is_same = self.trace(batch, is_exact, trace).outline == trace.outline
             except Refusal:
                 is_same = False
             if not is_same:
-                raise _changes(repr(trace.notes[0][1]), self.cell)
+                raise _changes(repr(trace.notes[0][1]))
         return trace
 
-    def compile(self) -> _Trace:
+    def _next_dtypes(self, trace: _Trace) -> list[torch.dtype]:
+        return [each.dtype for each in trace.results[len(trace.graph.outputs) :][: len(self.state_dtypes)]]
+
+    def _check_widening(self, graph: Graph, dtypes: list[torch.dtype]) -> None:
+        """The first state is converted before the steps, so the first step must not tell the difference."""
+        states = [node for node in graph.nodes if isinstance(node, Source) and node.level == Level.STATE]
+        for state, new in zip(states, dtypes, strict=False):
+            if state.dtype.is_floating_point:
+                is_under_autocast = self.signature.autocast is not None and new.is_floating_point
+                if torch.promote_types(state.dtype, new) != new and not is_under_autocast:
+                    raise Refusal("the next state has a narrower dtype than the state")
+            elif state.dtype != new and not all(
+                isinstance(node, Pointwise) and node.dtype == new
+                for node in graph.nodes
+                if state in graph.used_by(node)
+            ):
+                raise Refusal(f"the first step computes in {state.dtype}, and later ones in {new}")
+
+    def general_trace(self) -> tuple[_Trace, _Trace]:
         """Two batch sizes must give one graph. A third is tried in case a size of the cell's was a multiple of one."""
         failure = Refusal("the cell's sizes leave no batch size to trace it with")
         traces: list[_Trace] = []
-        with torch.set_grad_enabled(self.signature.has_gradients):
-            for attempt, batch in zip(range(3), self.batches(), strict=False):
-                try:
-                    trace = self.steady_trace(batch)
-                except Refusal as refusal:
-                    if attempt > 0:
-                        raise
-                    failure = refusal
-                    continue
-                if any(_outline(trace.graph) == _outline(other.graph) for other in traces):
-                    return trace
-                traces.append(trace)
-                failure = Refusal("what the cell computes depends on the size of the batch, or on chance")
+        for attempt, batch in zip(range(3), self.batches(), strict=False):
+            try:
+                trace = self.steady_trace(batch, False)
+            except Refusal as refusal:
+                if attempt > 0:
+                    raise
+                failure = refusal
+                continue
+            for other in traces:
+                if trace.outline == other.outline and are_alike(trace.script, other.script):
+                    return other, trace
+            traces.append(trace)
+            failure = Refusal(DEPENDS_ON_BATCH)
         raise failure
 
+    def exact_trace(self, batch: int) -> _Trace:
+        if batch >= ANY_ROW:
+            raise Refusal(f"{DEPENDS_ON_BATCH}, which is too large to trace")
+        trace = self.steady_trace(batch, True)
+        if self.steady_trace(batch, True).outline != trace.outline:
+            raise Refusal("two steps from the same state compute or return different things")
+        return trace
 
-def _changes(what: str, cell: Any) -> Refusal:
-    return Refusal(f"the cell changes {what}, which must happen in every step", _place_of(cell))
+
+def _changes(what: str) -> Refusal:
+    return Refusal(f"the cell changes {what}, which must happen in every step")
 
 
 def _outline(graph: Graph) -> list[Any]:
@@ -200,40 +318,43 @@ def _place_of(cell: Any) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
 
 
-def _as_refusal(error: Exception) -> Refusal:
+def _as_refusal(error: Exception, batch: int | None) -> Refusal:
     where, frame = "", error.__traceback__
     while frame is not None:
         if is_users(frame.tb_frame.f_globals):
             where = f"{frame.tb_frame.f_code.co_filename}:{frame.tb_lineno}"
         frame = frame.tb_next
-    reason = f"one step on a batch of another size raised {type(error).__name__}: {error}".partition("\n")[0]
-    return Refusal(f"{reason}. A tensor with a row for each row of the batch must come as context", where)
+    what = f"raised {type(error).__name__}: {error}".partition("\n")[0]
+    advice = "A tensor with a row for each row of the batch must come as context"
+    return Refusal(f"one step {what}" if batch else f"one step on a batch of another size {what}. {advice}", where)
 
 
-def compile_cell(cell: Any, signature: Signature) -> Compiled:
-    """In a thread of its own, which has none of the caller's modes, hooks and profilers."""
-    with _LOCK, concurrent.futures.ThreadPoolExecutor(1) as pool:
-        guards = Guards(cell, signature.constants)
-
-        def work() -> Compiled:
-            try:
-                if guards.obstacle or not recording.can_record():
-                    raise guards.obstacle or Refusal("this torch has no way to record a cell's operators")
-                trace = _Compiler(cell, signature, guards).compile()
-                if guards.obstacle:
-                    raise guards.obstacle
-                program = Program(trace.graph, trace.results, signature.autocast is not None)
-            except (Refusal, Exception) as error:
-                refusal = error if isinstance(error, Refusal) else _as_refusal(error)
-                return Compiled(
-                    guards.frozen(), signature, refusal=Refusal(refusal.reason, refusal.where or _place_of(cell))
-                )
-            return Compiled(guards.frozen(trace.notes), signature, program, trace.call, notes=trace.notes)
-
-        compiled = pool.submit(contextvars.copy_context().run, work).result()
-    try:  # on the caller's stream
+def compile_cell(cell: Any, signature: Signature, batch: int | None) -> Compiled:
+    """For one batch size, or with None for all that do the same as two primes."""
+    found: dict[str, Any] = {}
+    hides_inference, place = torch.is_inference_mode_enabled(), _place_of(cell)
+    with isolated():
+        compiler = _Compiler(cell, signature, hides_inference)
+        try:
+            if compiler.guards.obstacle or not recording.can_record():
+                raise compiler.guards.obstacle or Refusal("this torch has no way to record a cell's operators")
+            if batch is None:
+                first, trace = compiler.general_trace()
+                found["batches"] = _Batches(compiler, first.script, trace.script)
+            else:
+                trace = compiler.exact_trace(batch)
+            if compiler.guards.obstacle:
+                raise compiler.guards.obstacle
+            program = Program(trace.graph, trace.results, signature.autocast is not None, trace.rowless)
+            found |= {"program": program, "call": trace.call, "notes": trace.notes}
+        except (Refusal, Exception) as error:
+            refusal = error if isinstance(error, Refusal) else _as_refusal(error, batch)
+            found = {"refusal": Refusal(refusal.reason, refusal.where or place)}
+    check = compiler.guards.frozen(found.get("notes", ()))
+    compiled = Compiled(check, signature, batch, place, reads_batch=compiler.reads_batch, **found)
+    try:  # under the caller's fake tensors, if the device exists only for those
         if compiled.program is not None:
             compiled.backend = compiled.program.backend_on(signature.device)
     except Refusal as refusal:
-        compiled.refusal = Refusal(refusal.reason, _place_of(cell))
+        compiled.refusal = Refusal(refusal.reason, place)
     return compiled

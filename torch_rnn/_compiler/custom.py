@@ -1,8 +1,8 @@
-"""Follows Python's own calls in a trace: for what the cell's code refers to, side effects, and custom derivatives."""
+"""Puts the derivative of each `torch.autograd.Function` that a step applies into its graph."""
 
+import contextlib
 import inspect
-import os
-import random
+import sys
 from types import FrameType
 from typing import Any
 
@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 
 from torch_rnn._cell_calls import CellCall
+from torch_rnn._compiler.code import is_users, users_line
 from torch_rnn._compiler.graph import Columns, Custom, Gradient, Level, Node, Pointwise, Refusal, replace_in
-from torch_rnn._compiler.guards import is_users
+from torch_rnn._compiler.linearity import Linearity
 from torch_rnn._compiler.shadows import Rows, Shadow
-from torch_rnn._compiler.tracer import Tracer, users_line
+from torch_rnn._compiler.tracer import Tracer
 from torch_rnn._torch import recording
 
-EFFECTS = {"print", "open", "input", "write", "read", "readline"}
-SEEDING = {"manual_seed", "seed", "set_state"}  # of a torch.Generator
 _CALL = CellCall.__call__.__code__
-_READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
 
 
 def _arguments_of(frame: FrameType) -> list[Any]:
@@ -34,6 +32,11 @@ def _is_past_apply(frame: FrameType) -> bool:
     return not recording.is_in_custom_forward() and (
         frame.f_code.co_name == "__torch_function__" or is_users(frame.f_globals) or frame.f_code is _CALL
     )
+
+
+def _zeros_for(outputs: dict[int, Tensor]) -> list[Tensor]:
+    first = next(iter(outputs.values()))
+    return [torch.zeros_like(outputs.get(index, first)) for index in range(max(outputs) + 1)]
 
 
 class _SumsOverRows:
@@ -71,46 +74,33 @@ class _SumsOverRows:
         return True
 
 
-class Watcher:
-    """A profile function. `apply` is a C function under any name, so it is known by its effect on autograd."""
+class CustomFunctions:
+    """It gets the watcher's events. `apply` is a C function under any name, so it is known by its effect on autograd."""
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self._function: tuple[list[Any], int] | None = None  # its arguments, and how many tensors were made before it
-        self._import: FrameType | None = None
 
-    def __call__(self, frame: FrameType, event: str, callee: Any) -> None:
-        if frame is self._import and event == "return":
-            self._import, self.tracer.is_paused = None, False
-        if self.tracer.is_paused:
-            return
-        if event == "call" and frame.f_code.co_filename == "<frozen importlib._bootstrap>":
-            self._import, self.tracer.is_paused = frame, True  # it is no part of a step, and must not be cut short
-            return
+    def __call__(self, frame: FrameType, event: str) -> None:
         if self._function is not None and _is_past_apply(frame):
             (arguments, first), self._function = self._function, None
             self._finish_function(arguments, self.tracer.made[first:])
         elif self._function is None and event == "call" and recording.is_in_custom_forward():
             self._function = _arguments_of(frame), len(self.tracer.made)
-        if event == "call":
-            with self.tracer.paused():
-                self._enter(frame)
-        elif event == "c_call":
-            name, owner = callee.__name__, getattr(callee, "__self__", None)
-            is_random = isinstance(owner, random.Random) or (isinstance(owner, torch.Generator) and name in SEEDING)
-            if name in EFFECTS or getattr(callee, "__module__", "") == "time" or is_random:
-                raise Refusal(f"the cell calls {name}, which must happen in every step", users_line())
 
-    def _enter(self, frame: FrameType) -> None:
-        guards = self.tracer.guards
-        if is_users(frame.f_globals):
-            guards.watch_names(frame.f_code, frame.f_globals)
-        elif frame.f_code is _READ_ENVIRONMENT:
-            guards.watch_environment()
-        elif wrapper := recording.wrapper_in(frame):
-            raise Refusal(f"the cell runs under {wrapper}; apply that to the whole Scan instead", users_line())
-        else:
-            guards.watch_method(frame)
+    def _backward(self, context: Any, given: list[Tensor], sums: _SumsOverRows | None) -> tuple[Any, bool]:
+        """Its results, and whether it is linear. Without `sums` it is of weights, and is not recorded."""
+        tracer = self.tracer
+        with tracer.paused():
+            linearity = Linearity(given)
+        outer = tracer.sum_over_rows, tracer.linearity, tracer.records, tracer.script
+        tracer.sum_over_rows, tracer.linearity, tracer.records, tracer.script = sums, linearity, bool(sums), None
+        # Gradients are on as for a second derivative. Python sends no events from within one, unless it is told to.
+        with torch.set_grad_enabled(bool(sums)), contextlib.nullcontext() if recording.is_active(tracer) else tracer:
+            shares = sys.call_tracing(context.apply, tuple(given))
+        tracer.sum_over_rows, tracer.linearity, tracer.records, tracer.script = outer
+        with tracer.paused():
+            return shares, linearity.holds_for(shares)
 
     def _finish_function(self, arguments: list[Any], made: list[Tensor]) -> None:
         tracer = self.tracer
@@ -122,10 +112,11 @@ class Watcher:
             tracer.shadows.where = users_line()
             outputs = {each.output_nr: each for each in made if each.grad_fn is context}
             tracer.finished_functions.add(context)
-            if not any(isinstance(each, Tensor) and tracer.has_rows(each) for each in arguments):
-                self._of_weights(recording.function_of(context), arguments, outputs)
-                return
+            has_rows = any(isinstance(each, Tensor) and tracer.has_rows(each) for each in arguments)
         try:
+            if not has_rows:
+                self._of_weights(context, arguments, outputs)
+                return
             shadows = {number: self._of_rows(context, arguments, outputs, number) for number in outputs}
         except Refusal as refusal:
             refusal.where = refusal.where or tracer.shadows.where
@@ -135,8 +126,18 @@ class Watcher:
                 tracer.separate(output)
                 tracer.give_shadow(output, shadows[number])
 
-    def _of_weights(self, function: Any, arguments: list[Any], outputs: dict[int, Tensor]) -> None:
-        """torch runs it once for each call."""
+    def _of_weights(self, context: Any, arguments: list[Any], outputs: dict[int, Tensor]) -> None:
+        """torch runs it once for each call, so its backward gets the sum of all steps' gradients."""
+        function = recording.function_of(context)
+        with self.tracer.paused():
+            given = _zeros_for(outputs)
+            self.tracer.let_change(given)
+        if not self._backward(context, given, None)[1]:
+            raise Refusal(f"the backward of {function.__name__} is not linear, so each step's weights need their own")
+        with self.tracer.paused():
+            self._add_weights(function, arguments, outputs)
+
+    def _add_weights(self, function: Any, arguments: list[Any], outputs: dict[int, Tensor]) -> None:
         used = replace_in(arguments, Tensor, lambda each: self.tracer.meaning(each, True))
         for number, output in outputs.items():
 
@@ -160,17 +161,16 @@ class Watcher:
             meanings = [value, *(tracer.meaning(each, False) for each in arguments if isinstance(each, Tensor))]
             level = max(node.level for each in meanings for node in shadows.nodes_in(tracer.rules.spread(each)))
             gradient = shadows.add(
-                Gradient(name="gradient", width=rows.count, dtype=output.dtype, level=max(level, Level.CONTEXT))
+                Gradient(name="gradient", width=rows.count, dtype=output.dtype, level=max(level, Level.INPUT))
             )
-            given = [torch.zeros_like(outputs.get(index, output)) for index in range(max(outputs) + 1)]
+            given = _zeros_for(outputs)
             for index, tensor in enumerate(given):
                 zeros = shadows.with_rows(shadows.constant(0, tensor.dtype), tensor.shape)
                 tracer.give_shadow(tensor, rows.shadow(gradient) if index == number else zeros)
         sums = _SumsOverRows(tracer)
-        outer, tracer.sum_over_rows = tracer.sum_over_rows, sums
-        with torch.enable_grad():  # as for a second derivative
-            shares = context.apply(*given)
-        tracer.sum_over_rows = outer
+        shares, is_linear = self._backward(context, given, sums)
+        if not is_linear and len(outputs) > 1:
+            raise Refusal(f"the backward of {name} has several gradients, and is not linear in them", where)
         with tracer.paused():
             inputs, columns = [], []
             for argument, share in zip(arguments, shares if isinstance(shares, tuple) else [shares], strict=False):
@@ -193,6 +193,7 @@ class Watcher:
                 operands=(rows.columns(value.ids), *inputs),
                 gradient=gradient,
                 shares=tuple(columns),
+                is_linear=is_linear,
             )
             return rows.shadow(shadows.add(node))
 

@@ -150,6 +150,10 @@ class Evaluation:
 
     def _compute(self, node: Node, operands: list[Tensor]) -> Tensor:
         if isinstance(node, Pointwise):
+            if node.common is not None:  # an operand that had no axes has them here, and would widen the result
+                operands = [
+                    each if each.dtype in (torch.bool, node.common) else each.to(node.common) for each in operands
+                ]
             if node.name == "masked_fill" and isinstance(node.arguments["value"], Operand):  # which must have no axes
                 return torch.where(operands[1], operands[2], operands[0])
             return node.operator(**self.weights.filled(node.arguments, operands))  # type: ignore[no-any-return]

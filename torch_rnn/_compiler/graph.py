@@ -93,7 +93,7 @@ class Weight(Node):
     arguments: tuple[Any, ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)
     slot: int | None = None  # without a function, which of the cell's tensors it is
-    constant: float | None = None  # its every element, if that is known
+    constant: float | None = None  # its every element, if that is known; a Python integer if it is one
 
     @functools.cached_property
     def is_of_first_argument(self) -> bool:
@@ -106,6 +106,7 @@ class Weight(Node):
 class Pointwise(Node):
     operator: Any
     arguments: dict[str, Any]
+    common: torch.dtype | None = None  # to which torch converts the operands other than a mask, if it does
 
 
 @dataclass(eq=False, kw_only=True)
@@ -148,6 +149,20 @@ class Custom(Node):
 
     gradient: Gradient
     shares: tuple[Columns, ...]
+    is_linear: bool  # in the gradient
+
+
+@dataclass(frozen=True)
+class Assertion:
+    """torch would raise in a step in which `node`, which is one bool, is true."""
+
+    node: Node
+    error: type[Exception]
+    message: str
+
+    @property
+    def columns(self) -> Columns:
+        return self.node.columns
 
 
 _Node = TypeVar("_Node", bound=Node)
@@ -159,6 +174,7 @@ class Graph:
         self._firsts: list[int] = []
         self.next_states: list[Columns] = []
         self.outputs: list[Columns] = []
+        self.assertions: list[Assertion] = []
         self.changes_weights = False  # some are changed in place, so all must be computed, in order
 
     def add(self, node: _Node) -> _Node:
@@ -185,6 +201,14 @@ class Graph:
 
     def used_by(self, node: Node) -> list[Node]:
         return self.nodes_in(*node.operands, *(node.shares if isinstance(node, Custom) else ()))
+
+    def weights_of(self, node: Node) -> list[Node]:
+        """Those that it takes other than as operands."""
+        if isinstance(node, Product):
+            return list(filter(None, (node.matrix, node.bias)))
+        if isinstance(node, Reduction):
+            return list(filter(None, (node.gain, node.shift)))
+        return leaves_in(node.arguments, Weight) if isinstance(node, Opaque) else []
 
     def ancestors(self, *operands: Columns) -> list[Node]:
         """With the operands' own nodes, in the graph's order. What weights are made of is left out."""
@@ -220,6 +244,8 @@ def replace_in(value: Any, kind: type | tuple[type, ...], replace: Any) -> Any:
 
 
 def leaves_in(value: Any, kind: type | tuple[type, ...]) -> list[Any]:
-    found: list[Any] = []
-    replace_in(value, kind, found.append)
-    return found
+    if isinstance(value, kind):
+        return [value]
+    if not isinstance(value, (list, tuple, dict)):
+        return []
+    return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in leaves_in(each, kind)]

@@ -1,52 +1,45 @@
-"""All that a cell can reach, as it was when traced: to undo a trace, and to tell later whether it still holds."""
+"""All that a cell can read, as it was when traced, to tell later whether the trace still holds.
+
+A user's objects are watched whole. A *namespace*, which is a module or a class or object of a library, is watched for
+the names in the code that really ran. What only a library's own code names may be a cache, so it is *passive*: it is
+read when the trace has ended, and never undone. csrc/python/views.h says what a view is.
+"""
 
 import argparse
 import array
 import collections
 import contextvars
-import copy
 import ctypes
-import dis
-import functools
 import gc
 import io
-import itertools
-import operator
-import os
+import mmap
 import pickle
 import sys
+import threading
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torch_rnn import _C
+from torch_rnn._compiler.code import is_machinery, is_users, is_users_module, nested_in, summary_of
 from torch_rnn._compiler.graph import Refusal
+from torch_rnn._compiler.journal import ABSENT, Journal, Place
 from torch_rnn._compiler.stand_ins import has_values, is_plain
 from torch_rnn._torch import recording
 
 MOST_ENTRIES = 50_000
+MOST_PASSIVE_ENTRIES = 1_000  # of one container
 NUMBERS = (int, float, str, bytes, bool, complex)
-_ABSENT = object()
+_CONTAINERS = (dict, list, set, collections.deque)
 # Each stands for the one container that it refers to.
 _VIEWS = (types.MappingProxyType, types.BuiltinMethodType, types.MethodWrapperType, collections.abc.MappingView)
-_BUFFERS: Any = (array.array, bytearray, memoryview, ctypes.Array, ctypes.c_int.__base__)
-_MACHINERY = ("logging", "torch._", "torch_rnn._")  # whose objects fill caches as they are used
-
-
-def is_users(names: dict[str, Any]) -> bool:
-    """Whether these are the globals of code that is neither Python's, nor torch's, nor ours."""
-    return _is_users_module(names.get("__name__") or "__main__")
-
-
-def _is_users_module(name: str) -> bool:
-    package = name.partition(".")[0]
-    return package not in ("torch", "torch_rnn", "numpy") and (
-        package == "__main__" or package not in sys.stdlib_module_names
-    )
+_BUFFERS: Any = (array.array, bytearray, memoryview, mmap.mmap, ctypes.Array, ctypes.Structure, ctypes.c_int.__base__)
+_FOREIGN_FUNCTION: Any = ctypes.CFUNCTYPE(None).__base__
 
 
 def _signature(tensor: Tensor) -> tuple[Any, ...]:
@@ -55,42 +48,68 @@ def _signature(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.device
 
 
-class _Entry:
-    """One variable, as a live container of one value."""
+def _dict_of(kind: type) -> dict[str, Any]:
+    return gc.get_referents(vars(kind))[0]  # type: ignore[no-any-return]
 
-    def __init__(self, name: str, read: Any, write: Any) -> None:
-        self.name, self.read, self.write = name, read, write
 
-    def __len__(self) -> int:
-        return 1
+def _set_or_delete(owner: Any, name: str, value: Any) -> None:
+    delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
 
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            yield self.read()
-        except (LookupError, AttributeError, ValueError):
-            yield _ABSENT
+
+def _is_compiled(value: Any) -> bool:
+    """Whether using it runs an extension's code without any event."""
+    kind = type(value)
+    if kind is property:
+        return isinstance(value.fget, types.BuiltinFunctionType) and is_users_module(value.fget.__module__ or "pybind")
+    if kind is types.GetSetDescriptorType:
+        return not value.__name__.startswith("__") and is_users_module(value.__objclass__.__module__)
+    if "cython_function" in kind.__name__:
+        return is_users_module(value.__module__)
+    methods = (vars(base).get(name) for base in kind.__mro__[:-1] for name in ("__call__", "__getitem__"))
+    return issubclass(kind, _FOREIGN_FUNCTION) or (
+        is_users_module(kind.__module__)
+        and any(
+            type(each).__name__ == "instancemethod"
+            or (type(each) is types.WrapperDescriptorType and is_users_module(each.__objclass__.__module__))
+            for each in methods
+        )
+    )
+
+
+class _Namespace(NamedTuple):
+    owner: Any  # a dict, or an object whose attributes differ from thread to thread
+    is_passive: bool
+    is_librarys: bool  # a module in which only what the user's code names is not passive
 
 
 class Guards:
     def __init__(self, *roots: Any) -> None:
-        self._views: list[Any] = []  # live
+        self.journal = Journal()
+        self.ran: dict[int, types.CodeType] = {}  # by id, but for the machinery
+        self.users_code: set[int] = set()  # the ids of that of it which is the user's
+        self._obstacle: Refusal | None = None
+        self._views: list[Any] = []
         self._entries: list[Any] = []  # what they held, one after another
         self._lengths: list[int] = []
-        self._undo: list[tuple[Any, Any]] = []
+        self._passive: list[Any] = []  # views
         self._seen: dict[Any, Any] = {}
-        self._spaces: dict[int, dict[str, Any]] = {}  # the attributes of objects that are watched by name
-        self._attributes: dict[str, None] = {}  # those names
-        self._values_of: dict[int, Any] = {}  # each dict's view
+        self._namespaces: list[_Namespace] = []
+        self._names: dict[str, bool] = {"__call__": False}  # each with whether the user's code has it
+        self._functions: dict[int, list[Any]] = {}  # by the id of their code, or of code that is nested in it
+        self._compiled: dict[str, str] = {}  # the kinds of what cannot be watched, by the names that hold them
         self._slots: dict[int, int] = {}  # by the tensor's id
         self._places: list[int] = []  # of each slot, among the entries
         self._twins: list[tuple[int, int]] = []  # slots that held one tensor
         self._pinned: dict[int, Tensor] = {}
-        self._arrays: list[tuple[Any, Any]] = []
-        self._generators: list[tuple[Any, Any]] = []  # NumPy's, each with its state
-        self.obstacle: Refusal | None = None
-        if random := getattr(sys.modules.get("numpy"), "__dict__", {}).get("random"):
-            self._inside(random.get_bit_generator())
+        self._glance(Tensor)
         self._walk([*roots, *recording.global_hooks()])
+
+    @property
+    def obstacle(self) -> Refusal | None:
+        name = next((each for each in self._compiled if self._names.get(each)), None)
+        if self._obstacle is None and name is not None:
+            return Refusal(f"the cell uses {name!r}, a compiled {self._compiled[name]} that cannot be watched")
+        return self._obstacle
 
     def slot_of(self, tensor: Tensor) -> int | None:
         return self._slots.get(id(tensor))
@@ -103,47 +122,40 @@ class Guards:
     def pin(self, slot: int) -> None:
         self._pinned[slot] = self._entries[self._places[slot]].detach().clone()
 
+    def integers(self) -> set[int]:
+        return {each for each in self._entries if type(each) is int}
+
     def sizes(self) -> set[int]:
         tensors = [_signature(each) for each in self._entries if isinstance(each, Tensor)]
-        return {size for each in tensors if each for size in each[0]} | {
-            each for each in self._entries if type(each) is int
-        }
+        return {size for each in tensors if each for size in each[0]} | self.integers()
 
-    def watch_names(self, code: types.CodeType, names: dict[str, Any]) -> None:
-        """The globals that the user's code uses, the modules that it imports, and the attributes that it may take."""
-        if not self._is_new((id(names), code, len(sys.modules)), names):  # it may have imported one since
+    def reaches(self, code: types.CodeType) -> bool:
+        """Whether a function with this code is watched, and so is the way to it."""
+        return id(code) in self._functions
+
+    def watch_code(self, code: types.CodeType, names: dict[str, Any]) -> None:
+        """Code that runs: the globals that it uses, the modules that it imports, and the attributes that it may take."""
+        if not self._is_new((id(names), id(code), len(sys.modules)), (names, code)):  # it may have imported one since
             return
-        instructions = list(dis.get_instructions(code))
-        attributes = dict.fromkeys([*code.co_names, *(each for each in code.co_consts if isinstance(each, str))])
-        used = [each.argval for each in instructions if each.opname.endswith("_GLOBAL")]
-        found = self._watch_named(names, attributes if "globals" in used else used)
-        for name in (each.argval for each in instructions if each.opname == "IMPORT_NAME"):
-            relative = f"{names.get('__package__')}.{name}".removesuffix(".")
-            found += [sys.modules.get(each) for each in (name, name.partition(".")[0], relative)]
-        self._attributes |= attributes
-        self._walk(found + [each for space in self._spaces.values() for each in self._watch_named(space, attributes)])
+        self.ran[id(code)], summary, is_deep = code, summary_of(code), is_users(names)
+        found = [self._watch_name(names, name, is_deep) for name in summary.globals if is_deep or name in names]
+        if is_deep:
+            self.users_code.add(id(code))
+            self.journal.add(names)
+            for name in summary.imports:
+                relative = f"{names.get('__package__')}.{name}".removesuffix(".")
+                found += [sys.modules.get(each) for each in (name, name.partition(".")[0], relative)]
+        used = [*summary.attributes, *code.co_freevars, code.co_name, *[str(names.get("__name__"))] * is_deep]
+        self._names.update({name: is_deep or self._names.get(name, False) for name in used})
+        self._walk(found + [each for space in list(self._namespaces) for each in self._watch_names(space, used)])
 
-    def watch_method(self, frame: types.FrameType) -> None:
-        """The attributes that a method of Python's or of torch's may take from an object that the cell reaches."""
-        code = frame.f_code
-        if code.co_varnames[:1] == ("self",) and (space := self._spaces.get(id(frame.f_locals.get("self")))):
-            self._walk(self._watch_named(space, code.co_names))
+    def watch_after_import(self) -> None:
+        self._walk([each for space in list(self._namespaces) for each in self._watch_names(space, self._names)])
 
-    def _watch_named(self, space: dict[str, Any], names: Iterable[str]) -> list[Any]:
-        found = []
-        for name in names:
-            if name in space and self._is_new((id(space), name), space):
-                read, write = functools.partial(space.__getitem__, name), functools.partial(space.__setitem__, name)
-                found += self._watch_entry(name, read, write)
-        return found
-
-    def _watch_by_name(self, value: Any) -> list[Any]:
-        """Only what the step's code names, since an optimiser, say, holds much that changes and does not matter."""
-        self._spaces[id(value)] = vars(value)
-        return self._watch_named(vars(value), self._attributes)
-
-    def watch_environment(self) -> None:
-        self._walk([vars(os.environ)])
+    def watch_getter(self, getter: Callable[[], Any]) -> None:
+        """A compiled function that tells a setting."""
+        if self._is_new(id(getter), getter):
+            self._passive.append(partial(getter))
 
     def _is_new(self, key: Any, value: Any) -> bool:
         if key in self._seen:
@@ -152,7 +164,7 @@ class Guards:
         return True
 
     def _watch(self, view: Any) -> list[Any]:
-        values = list(view)
+        values = _C.entries_of(view)
         for place, value in enumerate(values, len(self._entries)):
             if isinstance(value, Tensor):
                 if (first := self._slots.setdefault(id(value), len(self._places))) != len(self._places):
@@ -163,169 +175,269 @@ class Guards:
         self._entries += values
         return values
 
-    def _watch_entry(self, name: str, read: Any, write: Any) -> list[Any]:
-        entry = _Entry(name, read, write)
-        values = self._watch(entry)
-        self._undo.append((entry, values))
-        return values
+    def _watch_variable(self, name: str, read: Any, write: Callable[[Any], Any]) -> Any:
+        self.journal.add(read, name, write)
+        (value,) = self._watch(read)
+        self._note_if_compiled(name.strip("'"), value)
+        return value
+
+    def _note_if_compiled(self, name: Any, value: Any) -> None:
+        if type(name) is str and not isinstance(value, (*NUMBERS, *_CONTAINERS, Tensor)) and _is_compiled(value):
+            self._compiled[name] = type(value).__name__
+
+    def _watch_name(self, owner: Any, name: str, is_deep: bool) -> Any:
+        """Returns the value if it is to be walked."""
+        if (id(owner), name, True) in self._seen or not self._is_new((id(owner), name, is_deep), owner):
+            return None
+        if not isinstance(owner, dict):
+            return self._watch_variable(repr(name), partial(getattr, owner, name), partial(_set_or_delete, owner, name))
+        if recording.is_table_of_cached_weights(owner, name):
+            return None
+        view = partial(owner.get, name, ABSENT)
+        if not is_deep:
+            self._passive.append(view)
+            return self._glance(view())
+        (value,) = self._watch(view)
+        self._note_if_compiled(name, value)
+        return value
+
+    def _watch_names(self, space: _Namespace, names: Iterable[str]) -> list[Any]:
+        owner, is_passive, is_librarys = space
+        return [
+            self._watch_name(owner, name, not is_passive and (self._names[name] or not is_librarys))
+            for name in list(names)
+            if (name in owner if isinstance(owner, dict) else name.isidentifier() and not hasattr(type(owner), name))
+        ]
+
+    def _add_namespace(self, owner: Any, *, is_passive: bool = False, is_librarys: bool = False) -> list[Any]:
+        if not self._is_new((id(owner), is_passive), owner):
+            return []
+        self._namespaces.append(space := _Namespace(owner, is_passive, is_librarys))
+        if isinstance(owner, dict) and not (is_passive or is_librarys):
+            self.journal.add(owner)
+        return self._watch_names(space, self._names)
+
+    def _add_function(self, function: Any) -> None:
+        for code in nested_in(function.__code__):
+            self._functions.setdefault(id(code), []).append(function)
+
+    def _glance(self, value: Any, *, looks_inside: bool = True) -> Any:
+        """Watches what a library's code has named. Returns that of it which is the user's, and must be walked."""
+        kind = type(value)
+        if kind in (staticmethod, classmethod, types.MethodType, property):
+            return self._glance(value.fget if kind is property else value.__func__)
+        module = value.__module__ if kind is types.FunctionType or isinstance(value, type) else kind.__module__
+        if isinstance(value, types.ModuleType):
+            module = vars(value).get("__name__")
+        if is_users(value.__globals__) if kind is types.FunctionType else is_users_module(module):
+            return value
+        if value is None or kind in NUMBERS or not self._is_new((id(value), "passive"), value):
+            return None
+        if kind is types.FunctionType:
+            return self._add_function(value)
+        if isinstance(value, _CONTAINERS):
+            if not looks_inside or value is sys.modules or len(value) > MOST_PASSIVE_ENTRIES:
+                return None
+            self._passive.append(value)
+            return tuple(self._glance(each, looks_inside=False) for each in _C.entries_of(value))
+        if not looks_inside or (is_machinery(module) and not isinstance(value, type)):
+            return None
+        if isinstance(value, type):
+            bases = [self._glance(each) for each in value.__bases__ if each is not object]
+            return *bases, *self._add_namespace(_dict_of(value), is_passive=True)
+        names = getattr(value, "__dict__", None)
+        return tuple(self._add_namespace(names, is_passive=True)) if type(names) is dict else None
 
     def _walk(self, roots: list[Any]) -> None:
         waiting = list(roots)
         while waiting:
             value = waiting.pop()
-            if isinstance(value, Tensor):
-                waiting += self._watch_by_name(value) if vars(value) else []
-            elif value is not None and not isinstance(value, NUMBERS) and self._is_new(id(value), value):
-                waiting += self._inside(value)
+            if type(value) in weakref.ProxyTypes:
+                waiting.append(value.__repr__.__self__)
+            elif isinstance(value, Tensor):
+                waiting += self._add_namespace(vars(value)) if vars(value) else []
+            elif value is not None and type(value) not in NUMBERS and self._is_new(id(value), value):
+                waiting += self._contents_of(value) + self._attributes_of(value)
             if len(self._entries) > MOST_ENTRIES:
-                self.obstacle = Refusal(
+                self._obstacle = Refusal(
                     f"the cell refers to more than {MOST_ENTRIES} objects, too many to check in each call"
                 )
                 return
 
-    def _inside(self, value: Any) -> list[Any]:
-        """Watches an object, and returns those that it refers to."""
-        kind, found = type(value), []
-        if isinstance(value, nn.RNNBase):
-            recording.refresh_weight_list(value)
-        if isinstance(value, dict):
-            self._undo.append((value, list(value.items())))
-            found = self._watch(self._values_of.setdefault(id(value), value.values()))
-            if found:
-                found += self._watch(value.keys())
-        elif isinstance(value, (tuple, frozenset)) and not any(isinstance(each, Tensor) for each in value):
-            found = list(value)
-        elif isinstance(value, (list, set, collections.deque, tuple, frozenset)):
+    def _contents_of(self, value: Any) -> list[Any]:
+        """Watches what an object holds other than as attributes, and returns that."""
+        kind = type(value)
+        if value is sys.modules:
+            return self._add_namespace(value, is_librarys=True)
+        if isinstance(value, _CONTAINERS):
+            self.journal.add(value)
             found = self._watch(value)
-            self._undo.append((value, found))
-        elif isinstance(value, types.MethodType):
+            for name, each in zip(found[::2], found[1::2], strict=True) if isinstance(value, dict) else ():
+                self._note_if_compiled(name, each)
+            return [*found, getattr(value, "default_factory", None)] if kind is collections.defaultdict else found
+        if isinstance(value, (tuple, frozenset)):
+            return self._watch(value) if any(isinstance(each, Tensor) for each in value) else list(value)
+        if isinstance(value, types.MethodType):
             return [value.__self__, value.__func__]
-        elif isinstance(value, _VIEWS):
-            return gc.get_referents(value)
-        elif isinstance(value, weakref.ref):
+        if isinstance(value, _VIEWS):
+            return [each for each in gc.get_referents(value) if not isinstance(each, types.ModuleType)]
+        if isinstance(value, weakref.ref):
             return [value()]
-        elif isinstance(value, types.ModuleType):
-            return self._watch_by_name(value) if is_users(vars(value)) else []
-        elif isinstance(value, contextvars.ContextVar):
-            return self._watch_entry(value.name, value.get, value.set)
-        elif isinstance(value, _BUFFERS):
-            self._watch(_Entry(kind.__name__, functools.partial(bytes, value), None))
-        elif isinstance(value, (staticmethod, classmethod, property)):
-            return [value.fget if isinstance(value, property) else value.__func__]
-        elif isinstance(value, functools.partial):
+        if isinstance(value, (staticmethod, classmethod, property)):
+            return [value.fget, value.fset] if isinstance(value, property) else [value.__func__]
+        if isinstance(value, partial):
             return [value.func, value.args, value.keywords]
-        elif isinstance(value, types.FunctionType):
-            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                self._is_new(id(cell), cell)
-                found += self._watch_entry(
-                    name,
-                    functools.partial(getattr, cell, "cell_contents"),
-                    functools.partial(setattr, cell, "cell_contents"),
-                )
-            return [*found, value.__defaults__, value.__kwdefaults__, *([vars(value)] if vars(value) else [])]
-        elif isinstance(value, type):
-            if not _is_users_module(value.__module__ or ""):
-                return []
-            self._undo.append((value, list(vars(value).items())))
-            named = dict(zip(vars(value), self._watch(vars(value).values()), strict=True))
-            return [*value.__bases__, *(each for name, each in named.items() if name != "__annotations__")]
-        elif kind.__module__.startswith("numpy.random"):
+        if isinstance(value, contextvars.ContextVar):
+            return [self._watch_variable(repr(value.name), partial(value.get), value.set)]
+        if isinstance(value, types.FunctionType):
+            return self._inside_function(value)
+        if isinstance(value, _BUFFERS):
+            self._watch_variable(f"a {kind.__name__}", partial(bytes, value), partial(_write_bytes, value))
+        elif str(kind.__module__).startswith("numpy.random"):
             bits = getattr(value, "bit_generator", getattr(value, "_bit_generator", value))
-            self._generators.append((bits, pickle.dumps(bits.state)))
+            read, write = partial(_pickled_state, bits), partial(_unpickle_state, bits)
+            self.journal.add(read, "a generator of NumPy", write, unseen=True)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):  # the watcher sees a file's use
-            self.obstacle = Refusal(f"the cell refers to a {kind.__name__}, whose every use may give something else")
+            self._obstacle = Refusal(f"the cell refers to a {kind.__name__}, whose every use may give something else")
         elif any(base.__name__ == "ndarray" for base in kind.__mro__):
-            self._arrays.append((value, value.copy()))
-            found = list(value.flat) if value.dtype == object else []
-        if isinstance(value, nn.Module) and recording.has_backward_hooks(value):
-            self.obstacle = Refusal(f"a {kind.__name__} in the cell has a backward hook, which must run in every step")
-        if isinstance(value, torch.jit.ScriptModule):
-            self.obstacle = Refusal(
-                "the cell holds a module of TorchScript, whose changes cannot be seen; use the plain one"
-            )
-        is_holder = isinstance(
-            value, (nn.Module, types.SimpleNamespace, argparse.Namespace)
-        ) or kind.__module__.startswith("torch.nn")
-        if is_holder or _is_users_module(kind.__module__):
-            found = [*found, kind, getattr(value, "__dict__", None)]
-            for name, member in ((name, member) for base in kind.__mro__ for name, member in vars(base).items()):
-                if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
-                    found += self._watch_entry(
-                        name, functools.partial(member.__get__, value), functools.partial(member.__set__, value)
-                    )
-        elif type(getattr(value, "__dict__", None)) is dict and not kind.__module__.startswith(_MACHINERY):
-            found = [*found, *self._watch_by_name(value)]
+            self._watch_variable("an array", partial(value.tobytes), partial(_write_array, value))
+            return list(value.flat) if value.dtype == object else []
+        return []
+
+    def _inside_function(self, function: types.FunctionType) -> list[Any]:
+        self._add_function(function)
+        found = [function.__defaults__, function.__kwdefaults__, vars(function) or None]
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if self._is_new(id(cell), cell):
+                read, write = (partial(each, cell, "cell_contents") for each in (getattr, _set_or_delete))
+                found.append(self._watch_variable(repr(name), read, write))
+        if is_users(function.__globals__):
+            self.journal.add(vars(function))
         return found
 
-    def assigned_tensors(self) -> list[tuple[dict[Any, Any], Any]]:
-        """The dicts, such as a module's attributes, and their keys that hold another tensor than they did."""
+    def _attributes_of(self, value: Any) -> list[Any]:
+        kind, names = type(value), getattr(value, "__dict__", None)
+        if isinstance(value, types.ModuleType):
+            name = str(vars(value).get("__name__"))
+            found = [value.get_bit_generator()] if name == "numpy.random" else []
+            if is_machinery(name):
+                return []
+            return [*found, kind, *self._add_namespace(vars(value), is_librarys=not is_users(vars(value)))]
+        if isinstance(value, type):
+            return self._inside_class(value)
+        if isinstance(value, threading.local):
+            return [kind, *self._add_namespace(value)]
+        if kind is types.FunctionType or kind is types.MethodType or is_machinery(kind.__module__):
+            return []
+        if isinstance(value, nn.Module):
+            return self._inside_module(value) + self._inside_object(value)
+        if is_users_module(kind.__module__) or isinstance(value, (types.SimpleNamespace, argparse.Namespace)):
+            return self._inside_object(value)
+        if type(names) is not dict:
+            return []
+        if str(kind.__module__).startswith("torch.nn"):
+            return [kind, names]
+        is_cache = str(kind.__module__).startswith(("logging", "torch_rnn"))
+        return [kind, names.get("__wrapped__"), *self._add_namespace(names, is_passive=is_cache)]
+
+    def _inside_class(self, kind: type) -> list[Any]:
+        if not is_users_module(kind.__module__):
+            return [self._glance(kind)]
+        names = _dict_of(kind)
+        self.journal.add(names, write=partial(_set_or_delete, kind))
+        self._is_new(id(names), names)
+        self._watch(names)
+        for name, each in names.items():
+            self._note_if_compiled(name, each)
+        return [*kind.__bases__, type(kind), *(each for name, each in names.items() if name != "__annotations__")]
+
+    def _inside_object(self, value: Any) -> list[Any]:
+        kind = self._watch_variable("its class", partial(type, value), partial(object.__setattr__, value, "__class__"))
+        found = [kind, *(self._watch(partial(vars, value)) if hasattr(value, "__dict__") else [])]
+        for base in kind.__mro__:
+            for name, member in vars(base).items() if "__slots__" in vars(base) or base is kind else ():
+                if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
+                    read, write = partial(member.__get__, value), partial(_write_slot, member, value)
+                    found.append(self._watch_variable(repr(name), read, write))
+        return found
+
+    def _inside_module(self, module: nn.Module) -> list[Any]:
+        if isinstance(module, nn.RNNBase):
+            recording.refresh_weight_list(module)
+        if recording.has_backward_hooks(module):
+            kind = type(module).__name__
+            self._obstacle = Refusal(f"a {kind} in the cell has a backward hook, which must run in every step")
+        if isinstance(module, torch.jit.ScriptModule):
+            self._obstacle = Refusal(
+                "the cell holds a module of TorchScript, whose changes cannot be seen; use the plain one"
+            )
         return [
-            (owner, name)
-            for owner, saved in self._undo
-            if isinstance(owner, dict)
-            for name, value in owner.items()
-            if isinstance(value, Tensor) and not any(each is value for key, each in saved if key == name)
+            self._watch_variable(f"the cached {name!r}", read, write)
+            for name, read, write in recording.cached_weights_of(module)
         ]
 
-    def restore(self, owner: dict[Any, Any], name: Any) -> None:
-        saved = dict(next(saved for each, saved in self._undo if each is owner))
-        owner.pop(name) if name not in saved else owner.update({name: saved[name]})
+    def frozen(self, ignored: Sequence[Place] = ()) -> "Check":
+        """Call it in the caller's own state of torch. `ignored` may hold anything."""
+        places, start = set(), 0
+        for view, length in zip(self._views, self._lengths, strict=True):
+            for owner, name in ignored:
+                if view is owner and name in (keys := self._entries[start : start + length : 2]):
+                    places.add(start + 2 * keys.index(name) + 1)
+                elif isinstance(view, partial) and view.args[:1] == (name,) and view.func == owner.get:
+                    places.add(start)
+            start += length
+        return Check(self, places, self._passive + list(self._late_views()))
 
-    def undo(self) -> str | None:
-        """Puts back whatever has changed since it was first seen, and returns the name of one such thing."""
-        changed = None
-        for owner, saved in self._undo:
-            is_named = isinstance(owner, (dict, type))
-            now = list((vars(owner) if isinstance(owner, type) else owner).items()) if is_named else list(owner)
-            if len(now) == len(saved) and all(
-                map(operator.is_, *(itertools.chain(*each) if is_named else each for each in (now, saved)))
-            ):
-                continue
-            if is_named:
-                before, after = dict(saved), dict(now)
-                names = [name for name in before | after if before.get(name, _ABSENT) is not after.get(name, _ABSENT)]
-                changed = repr(names[0]) if names else "the order of a dict"
-                for name in names if isinstance(owner, type) else ():
-                    setattr(owner, name, before[name]) if name in before else delattr(owner, name)
-                if isinstance(owner, dict):
-                    owner.clear()
-                    owner.update(saved)
-            elif isinstance(owner, _Entry):
-                changed = repr(owner.name)
-                owner.write(saved[0])
-            else:
-                changed = f"a {type(owner).__name__}"
-                owner.clear()
-                (owner.update if isinstance(owner, set) else owner.extend)(saved)
-        for each, saved in self._arrays:
-            if each.tobytes() != saved.tobytes():
-                changed, each[...] = "an array", saved
-        for bits, state in self._generators:
-            if pickle.dumps(bits.state) != state:
-                changed, bits.state = "a generator of NumPy", pickle.loads(state)
-        return changed
+    def _late_views(self) -> Iterator[Any]:
+        """That the functions which ran keep their code, and that no namespace gains a name which that code has."""
+        for function in {id(each): each for code in self.ran for each in self._functions.get(code, ())}.values():
+            names = ["__code__", *["__defaults__", "__kwdefaults__"] * is_users(function.__globals__)]
+            yield from (partial(getattr, function, name) for name in names)
+        for owner, is_passive, is_librarys in self._namespaces:
+            if isinstance(owner, dict) and not is_librarys and (not is_passive or "__module__" in owner):
+                absent = frozenset(self._names.keys() - owner.keys())
+                yield partial(len, owner) if is_passive else partial(absent.isdisjoint, owner)
 
-    def frozen(self, ignored: Sequence[tuple[dict[Any, Any], Any]] = ()) -> "Check":
-        """`ignored` are keys of dicts that may hold anything."""
-        starts = dict(zip(map(id, self._views), itertools.accumulate([0, *self._lengths]), strict=False))
-        places = {
-            starts[id(self._values_of[id(owner)])] + list(owner).index(name) for owner, name in ignored if name in owner
-        }
-        return Check(self, places)
+
+def _write_bytes(buffer: Any, contents: bytes) -> None:
+    if isinstance(buffer, (bytearray, array.array)):  # which may have grown
+        buffer[:] = contents if isinstance(buffer, bytearray) else array.array(buffer.typecode, contents)
+    else:
+        memoryview(buffer).cast("B")[:] = contents
+
+
+def _write_array(values: Any, contents: bytes) -> None:
+    if values.dtype != object:
+        values[...] = sys.modules["numpy"].frombuffer(contents, values.dtype).reshape(values.shape)
+
+
+def _write_slot(member: Any, owner: Any, value: Any) -> None:
+    member.__delete__(owner) if value is ABSENT else member.__set__(owner, value)
+
+
+def _pickled_state(bits: Any) -> bytes:
+    return pickle.dumps(bits.state)
+
+
+def _unpickle_state(bits: Any, state: bytes) -> None:
+    bits.state = pickle.loads(state)
 
 
 class Check:
     """It holds none of the cell's tensors, and takes others of the same sizes in their place."""
 
-    def __init__(self, guards: Guards, ignored: set[int]) -> None:
+    def __init__(self, guards: Guards, ignored: set[int], passive: list[Any]) -> None:
         """`ignored` are places among the entries."""
-        self._views, self._lengths = list(guards._views), list(guards._lengths)
+        late = list(map(_C.entries_of, passive))
+        self._views, self._lengths = guards._views + passive, guards._lengths + list(map(len, late))
         kinds = ["t" if isinstance(each, Tensor) else "o" for each in guards._entries]  # see csrc/python/guards.cpp
-        self._kinds = "".join(each.upper() if place in ignored else each for place, each in enumerate(kinds)).encode()
+        kinds = [each.upper() if place in ignored else each for place, each in enumerate(kinds)]
+        self._kinds = "".join(kinds).encode() + b"o" * sum(map(len, late))
         self._expected = [_signature(each) if isinstance(each, Tensor) else each for each in guards._entries]
+        self._expected += [each for entries in late for each in entries]
         self._types = {place: type(guards._entries[place]) for place in guards._places}
         self._twins = [pair for pair in guards._twins if ignored.isdisjoint(guards._places[each] for each in pair)]
-        self._pinned, self._arrays = guards._pinned, copy.copy(guards._arrays)
+        self._pinned = guards._pinned
         self.watched = set(guards._seen)  # the ids of the objects that it looks into, among other keys
 
     def _is_like(self, value: Any, place: int) -> bool:
@@ -335,11 +447,9 @@ class Check:
     def tensors(self) -> list[Tensor] | None:
         """What each slot holds now, or None if the trace is out of date."""
         tensors = _C.current_tensors(self._views, self._lengths, self._kinds, self._expected, self._is_like)
-        if tensors is None or not (self._twins or self._pinned or self._arrays):
+        if tensors is None or not (self._twins or self._pinned):
             return tensors
-        is_current = (
-            all(tensors[first] is tensors[second] for first, second in self._twins)
-            and all(has_values(tensors[slot]) and tensors[slot].equal(values) for slot, values in self._pinned.items())
-            and all(each.tobytes() == saved.tobytes() for each, saved in self._arrays)
+        is_current = all(tensors[first] is tensors[second] for first, second in self._twins) and all(
+            has_values(tensors[slot]) and tensors[slot].equal(values) for slot, values in self._pinned.items()
         )
         return tensors if is_current else None

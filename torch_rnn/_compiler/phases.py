@@ -18,6 +18,8 @@ class Step:
     inputs: list[Columns]
     weights: list[Taken]
     phases: dict[str, list[str]]  # in words
+    state_words: list[int]  # how many of the text's states each of the graph's takes
+    output_words: list[int]  # the same of outputs
     saved: int  # numbers for each token, without padding
 
 
@@ -34,9 +36,10 @@ class Scheduler:
     """A stage runs as early as it can, and an expression as late, so that few kernels hand little to each other."""
 
     def __init__(self, pieces: Pieces, outputs: Sequence[Columns]) -> None:
-        self.pieces, self.graph = pieces, pieces.graph
-        self.nexts = [(pieces.of(each), len(each)) for each in self.graph.next_states]
-        self.outputs = [(pieces.of(each), len(each)) for each in outputs]
+        self.pieces, self.nexts = pieces, pieces.next_states()
+        words = list(map(pieces.output, outputs))
+        self.output_words = list(map(len, words))
+        self.outputs = [(word, len(columns)) for columns, each in zip(outputs, words, strict=True) for word in each]
         pieces.finish()
         self.phases: dict[str, list[Stage | Kernel]] = {when: [] for when in WHENS}
         self._kernel_of: dict[
@@ -302,4 +305,5 @@ class Writer:
         if not self.inputs:  # the engine takes the number of steps from its first input
             self.slice_of(Value("input", 1, 1, ()))
         saved = self.hidden + sum(value.units for value, _ in self.saved if value.kind in ("local", "state"))
-        return Step("\n".join([*self.lines, *ends, "end"]), self.inputs, self.weights, words, saved)
+        counts = self.scheduler.pieces.state_words, self.scheduler.output_words
+        return Step("\n".join([*self.lines, *ends, "end"]), self.inputs, self.weights, words, *counts, saved)

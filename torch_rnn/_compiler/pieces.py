@@ -5,7 +5,7 @@ so that slicing and regrouping cost nothing in a step. Only what is left over is
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,12 +24,16 @@ from torch_rnn._compiler.graph import (
     Reduction,
     Source,
     Weight,
-    replace_in,
 )
+from torch_rnn._compiler.integers import INTEGER_OPERATORS, Integer, limits_of
 from torch_rnn._compiler.pointwise import OPERATORS, nan_to_num
+from torch_rnn._compiler.shadows import COMPARISONS, converted
 from torch_rnn._compiler.sorting import Sorting, operator_name
+from torch_rnn._compiler.words import count_of, is_integer, word_of
 
 ROUNDINGS = {torch.float32: "to_float32", torch.float16: "to_float16", torch.bfloat16: "to_bfloat16"}
+# These take a number as it is, and do no arithmetic with it.
+SELECTIONS = {*COMPARISONS, "masked_fill", "clamp", "clamp_min", "clamp_max", "threshold", "hardtanh"}
 MOST_TERMS = 6  # of a product whose operand lies in several nodes; with more, the operand is gathered
 
 
@@ -44,7 +48,7 @@ class Taken:
 
 @dataclass(eq=False)
 class Value:
-    """One of the step's. Its origin is an input's columns, a state's number, a vector, a `Stage`, or None."""
+    """One of the step's. Its origin is an input's columns, a vector, a `Stage`, or None."""
 
     kind: str
     parts: int
@@ -91,6 +95,10 @@ def _strided(units: Sequence[int]) -> list[tuple[int, int, int]]:
     return runs
 
 
+def _piece(columns: Columns, units: Columns) -> Columns:
+    return tuple([columns[unit] for unit in units])
+
+
 class Pieces:
     def __init__(self, sorting: Sorting, dtype: torch.dtype, rounds: bool) -> None:
         """With `rounds`, a cast to a float narrower than `dtype` loses its bits."""
@@ -99,9 +107,15 @@ class Pieces:
         self._asked: dict[Node, dict[tuple[int, Columns], Part]] = {}  # of a product by its term, and of a reduction
         self._terms: dict[Product, list[tuple[Columns, Columns]]] = {}
         self._vectors: dict[tuple[Taken, int], Value] = {}
-        self.states = [
-            self._leaf(Value("state", 1, len(each), index, True)) for index, each in enumerate(self.graph.next_states)
+        self._integers: dict[tuple[Node, Columns], Integer] = {}
+        self._word_nodes: dict[tuple[Node, int], Node] = {}
+        sources = [node for node in self.graph.nodes if isinstance(node, Source) and node.level == Level.STATE]
+        self.state_words = [count_of(node.dtype) for node in sources]
+        self._states = [
+            [self._leaf(Value("state", 1, node.width, None, node.dtype.is_floating_point)) for _ in range(count)]
+            for node, count in zip(sources, self.state_words, strict=True)
         ]
+        self.states = [each for words in self._states for each in words]  # the engine's
 
     def finish(self) -> None:
         """Gives each leaf its place. A node asks only for earlier ones."""
@@ -123,7 +137,23 @@ class Pieces:
             (taken, parts), Value("vector", parts, len(units) // parts, taken, node.differentiable)
         )
 
+    def next_states(self) -> list[tuple[Expr, int]]:
+        """For each of the engine's states, with its units."""
+        return [
+            (word, len(columns))
+            for columns, count in zip(self.graph.next_states, self.state_words, strict=True)
+            for word in ([self.of(columns)] if count == 1 else self._integer(columns).unsigned(count))
+        ]
+
+    def output(self, columns: Columns) -> list[Expr]:
+        """One float, or the words of an integer that may be too large for one."""
+        count = count_of(self.graph.node_of(columns[0]).dtype)
+        if count == 1 or len((integer := self._integer(columns)).words) == 1:
+            return [self.of(columns)]
+        return integer.unsigned(count)
+
     def of(self, columns: Columns) -> Expr:
+        """A large integer is rounded."""
         runs = list(self.graph.runs(columns))
         if len(runs) == 1:
             return self._of_node(*runs[0])
@@ -135,25 +165,30 @@ class Pieces:
         has_gradient = any(node.differentiable for node in self.graph.nodes_in(columns))
         return self._leaf(Value("input", 1, len(columns), columns, has_gradient))
 
-    def _gather(self, runs: Sequence[tuple[Node, Columns]]) -> Expr:
+    def _wanted(self, runs: Sequence[tuple[Node, Columns]]) -> dict[Node, Columns]:
         wanted: dict[Node, set[int]] = {}
         for node, units in runs:
             wanted.setdefault(node, set()).update(range(node.width) if self._is_whole(node) else units)
-        places = {node: {unit: place for place, unit in enumerate(sorted(units))} for node, units in wanted.items()}
-        stage = Stage(
-            "gather",
-            [self._of_node(node, tuple(each)) for node, each in places.items()],
-            [len(each) for each in places.values()],
-        )
+        return {node: tuple(sorted(units)) for node, units in wanted.items()}
+
+    def _gather(self, runs: Sequence[tuple[Node, Columns]], operands: list[Expr] | None = None) -> Expr:
+        """`operands` stand for what is `_wanted` of each node."""
+        wanted = self._wanted(runs)
+        operands = operands or [self._of_node(*each) for each in wanted.items()]
+        places = {node: {unit: place for place, unit in enumerate(units)} for node, units in wanted.items()}
+        stage = Stage("gather", operands, list(map(len, wanted.values())))
         for node, units in runs:
             stage.runs += [(list(places).index(node), *run) for run in _strided([places[node][unit] for unit in units])]
-        has_gradient = any(each.has_gradient for each in stage.operands)
-        stage.result = Value("local", 1, sum(len(units) for _, units in runs), stage, has_gradient)
+        return self._result_of(stage, sum(len(units) for _, units in runs))
+
+    def _result_of(self, stage: Stage, units: int) -> Expr:
+        stage.result = Value("local", 1, units, stage, any(each.has_gradient for each in stage.operands))
         return self._leaf(stage.result)
 
     def _is_whole(self, node: Node) -> bool:
-        """Whether it is computed whole, however little is asked for."""
-        return node not in self.sorting.before and (isinstance(node, (Source, Reduction)))
+        """Whether it is computed whole, however little is asked for. A backward that is not linear needs that."""
+        is_whole = isinstance(node, (Source, Reduction)) or (isinstance(node, Custom) and not node.is_linear)
+        return is_whole and node not in self.sorting.before
 
     def _of_node(self, node: Node, units: Columns) -> Expr:
         if (node, units) not in self._known:
@@ -169,24 +204,47 @@ class Pieces:
             return self.pool.make("gradient", (), (node, units), False)
         if len(set(units)) < len(units):
             return self._gather([(node, units)])
-        if isinstance(node, Source):
-            return self.states[node.index] if units == tuple(range(node.width)) else self._gather([(node, units)])
+        if isinstance(node, (Source, Custom)) and self._is_whole(node) and units != tuple(range(node.width)):
+            return self._gather([(node, units)])
+        if isinstance(node, Source) and count_of(node.dtype) == 1:
+            return self._states[node.index][0]
+        if is_integer(node.dtype) and not self._is_choice_among_floats(node):
+            return self._integer_of_node(node, units).to_float()
         if isinstance(node, (Product, Reduction)):
             terms = [
                 self._ask(node, term, units)
                 for term in range(len(self._terms_of(node)) if isinstance(node, Product) else 1)
             ]
-            return sum(terms[1:], terms[0])
-
-        def piece(columns: Columns) -> Expr:
-            return self.of(tuple([columns[unit] for unit in units]))
-
+            return self._rounded(sum(terms[1:], terms[0]), node.dtype)
         if isinstance(node, Custom):
-            return self._custom(list(map(piece, node.operands)), list(map(piece, node.shares)))
+            operands, shares = (
+                [self.of(_piece(each, units)) for each in group] for group in (node.operands, node.shares)
+            )
+            return self._custom(operands, shares)
         assert isinstance(node, Pointwise)
-        return self._pointwise(
-            node, replace_in(list(node.arguments.values()), Operand, lambda each: piece(node.operands[each.index]))
-        )
+        if node.name in COMPARISONS and node.common is not None and is_integer(node.common):
+            a, b = self._integer_arguments(node, units)
+            return OPERATORS[node.name](a.difference(b), 0)
+        return self._pointwise(node, [self._argument(node, each, units) for each in node.arguments.values()])
+
+    def _rounded(self, x: Expr, dtype: torch.dtype) -> Expr:
+        """float32 keeps its own rounding beside float64. 16-bit values are always computed in more."""
+        return self.pool.apply("to_float32", x) if dtype == torch.float32 and self.dtype == torch.float64 else x
+
+    def _argument(self, node: Pointwise, argument: Any, units: Columns) -> Any:
+        """As torch converts it, where the engine's dtype is wider."""
+        common = node.common or node.dtype
+        if isinstance(argument, Operand):
+            columns = _piece(node.operands[argument.index], units)
+            is_converted = common.is_floating_point and is_integer(self.graph.node_of(columns[0]).dtype)
+            if is_converted and common.itemsize < 4 and node.name in SELECTIONS:
+                return self.pool.apply(ROUNDINGS[common], self.of(columns))
+            return self._rounded(self.of(columns), common) if is_converted else self.of(columns)
+        if type(argument) is not float and not (type(argument) is int and node.name in SELECTIONS):
+            return argument
+        if node.name in SELECTIONS:
+            return converted(argument, common)
+        return converted(argument, common) if common == torch.float32 and self.dtype == torch.float64 else argument
 
     def _pointwise(self, node: Pointwise, arguments: list[Any]) -> Expr:
         x, name = arguments[0], operator_name(node)
@@ -199,14 +257,101 @@ class Pieces:
             return nan_to_num(x, arguments[1], high, low)
         if name != "_to_copy":
             y = OPERATORS[name](*(arguments[:2] if name != node.name else arguments))
+            y = y if name in SELECTIONS or name in ("detach", "where") else self._rounded(y, node.dtype)
             return y if node.differentiable else y.detach()
+        if node.dtype == torch.bool:
+            return x.ne(0)  # type: ignore[no-any-return]
         source = self.graph.node_of(node.operands[0][0]).dtype
-        if not node.dtype.is_floating_point:
-            return x.ne(0) if node.dtype == torch.bool else x.trunc() if source.is_floating_point else x  # type: ignore[no-any-return]
-        is_narrower = (
-            self.rounds and source.is_floating_point and node.dtype.itemsize < min(self.dtype.itemsize, source.itemsize)
-        )
-        return self.pool.apply(ROUNDINGS[node.dtype], x) if is_narrower else x
+        is_narrower = self.rounds and node.dtype.itemsize < max(self.dtype.itemsize, 4)
+        is_exact = source == torch.bool or (source.is_floating_point and source.itemsize < node.dtype.itemsize)
+        return self.pool.apply(ROUNDINGS[node.dtype], x) if is_narrower and not is_exact else x
+
+    # Integers, and bools among them, exactly.
+
+    def _is_choice_among_floats(self, node: Node) -> bool:
+        return node.name == "argmax" and not is_integer(self.graph.node_of(node.operands[0][0]).dtype)
+
+    def _integer(self, columns: Columns) -> Integer:
+        runs = list(self.graph.runs(columns))
+        return self._integer_of_node(*runs[0]) if len(runs) == 1 else self._gather_integers(runs)
+
+    def _gather_integers(self, runs: Sequence[tuple[Node, Columns]]) -> Integer:
+        parts = [self._integer_of_node(*each) for each in self._wanted(runs).items()]
+        count = max(len(each.words) for each in parts)
+        by_word = zip(*(each.spread(count) for each in parts), strict=True)
+        words = [self._gather(runs, list(map(self.pool.of, each))) for each in by_word]
+        return Integer(self.pool, words, min(each.low for each in parts), max(each.high for each in parts))
+
+    def _integer_of_node(self, node: Node, units: Columns) -> Integer:
+        if (node, units) not in self._integers:
+            self._integers[node, units] = self._make_integer(node, units)
+        return self._integers[node, units]
+
+    def _make_integer(self, node: Node, units: Columns) -> Integer:
+        count, is_given = count_of(node.dtype), isinstance(node, Weight) or node in self.sorting.before
+        if isinstance(node, Weight) and node.constant is not None:
+            return Integer.constant(self.pool, int(node.constant))
+        if node.dtype == torch.bool or (count == 1 and (is_given or isinstance(node, Source))):
+            return Integer(self.pool, [self._of_node(node, units)], *limits_of(node.dtype))
+        if is_given:
+            words = [self._of_node(self._word_node(node, index), units) for index in range(count)]
+            return Integer.of_unsigned(words, node.dtype)
+        if isinstance(node, Reduction) and self._is_choice_among_floats(node):
+            return Integer(self.pool, [self._of_node(node, units)], 0, len(node.operands[0]) // node.groups - 1)
+        if len(set(units)) < len(units) or (self._is_whole(node) and units != tuple(range(node.width))):
+            return self._gather_integers([(node, units)])
+        if isinstance(node, Source):
+            return Integer.of_unsigned(self._states[node.index], node.dtype)
+        if isinstance(node, Reduction):
+            return self._reduce_integers(node)
+        assert isinstance(node, Pointwise)
+        if node.name != "_to_copy":
+            return INTEGER_OPERATORS[node.name](node.dtype, *self._integer_arguments(node, units))
+        columns = _piece(node.operands[0], units)
+        if self.graph.node_of(columns[0]).dtype.is_floating_point:
+            return Integer.of_float(self.of(columns), node.dtype)
+        return self._integer(columns).to(node.dtype)
+
+    def _word_node(self, node: Node, index: int) -> Node:
+        """torch takes the word from an integer that it has computed."""
+        if (node, index) not in self._word_nodes:
+            shared: dict[str, Any] = {"name": "word_of", "width": node.width, "dtype": torch.float32}
+            if isinstance(node, Weight):
+                word: Node = Weight(**shared, shape=node.shape, function=word_of, arguments=(node, index))
+            else:
+                arguments = {"whole": Operand(0), "index": index}
+                word = Pointwise(**shared, operands=(node.columns,), operator=word_of, arguments=arguments)
+                self.sorting.before.add(word)
+            self._word_nodes[node, index] = self.graph.add(word)
+        return self._word_nodes[node, index]
+
+    def _integer_arguments(self, node: Pointwise, units: Columns) -> list[Any]:
+        assert node.common is not None
+        dtype, found = node.common, []
+        for name, each in node.arguments.items():
+            if isinstance(each, Operand):
+                each = self._integer(_piece(node.operands[each.index], units)).to(dtype)
+            elif isinstance(each, (int, float)):
+                each = Integer.constant(self.pool, int(each if name == "exponent" else converted(each, dtype)))
+            found.append(each)
+        return found
+
+    def _reduce_integers(self, node: Reduction) -> Integer:
+        (operand,), groups = node.operands, node.groups
+        x, size = self._integer(operand), len(operand) // groups
+
+        def reduction(kind: str) -> Callable[[Expr], Expr]:
+            width = len(operand) if kind == "cumsum" else groups
+            return lambda each: self._result_of(Stage(kind, [each], [len(operand)], groups, vectors=[None] * 2), width)
+
+        def repeated(each: Expr) -> Expr:
+            runs = [(0, group, 0, size) for group in range(groups)]
+            return self._result_of(Stage("gather", [each], [groups], runs=runs), len(operand))
+
+        if node.name in ("sum", "cumsum"):
+            return x.summed(size, reduction(node.name), node.dtype)
+        largest, has_it = x.largest(reduction("amax"), repeated)
+        return Integer(self.pool, [reduction("argmax")(has_it)], 0, size - 1) if node.name == "argmax" else largest
 
     def _custom(self, operands: list[Expr], shares: list[Expr]) -> Expr:
         """Its shares are written over a stand-in for the gradient."""

@@ -1,40 +1,31 @@
 """A compiled cell, and what one call of it does around the engine."""
 
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from torch_rnn._calls import is_jit_tracing
-from torch_rnn._cell_calls import Arguments, autocast_on
+from torch_rnn._calls import is_exporting_to_onnx, is_jit_tracing
+from torch_rnn._cell_calls import autocast_on
+from torch_rnn._compiler.backward import Backward
 from torch_rnn._compiler.evaluation import Evaluation, Selections, Take, Weights, taking, whole
-from torch_rnn._compiler.graph import Graph, Level, Node, Refusal, Source, Weight, leaves_in
+from torch_rnn._compiler.graph import Assertion, Graph, Level, Node, Refusal, Source, Weight, leaves_in
 from torch_rnn._compiler.phases import Scheduler
 from torch_rnn._compiler.pieces import Pieces, Taken
-from torch_rnn._compiler.sorting import Sorting, is_integer
+from torch_rnn._compiler.sorting import Sorting
+from torch_rnn._compiler.usage import Usage
+from torch_rnn._compiler.words import joined, word_of
 from torch_rnn._loop import Positions, run_loop
 from torch_rnn._torch import recording
 
 _SCAN_STEP = torch.ops.torch_rnn._scan_step.default
 _EXPLAIN_STEP = torch.ops.torch_rnn._explain_step.default
 _requires_grad = operator.attrgetter("requires_grad")
-
-
-def _widest_dtype(graph: Graph) -> torch.dtype:
-    """That of the engine's tensors. It holds whole numbers exactly as long as they can matter."""
-    nodes = graph.ancestors(*graph.next_states, *graph.outputs)
-    if any(is_integer(node.dtype) for node in graph.nodes_in(*graph.next_states)):
-        return torch.float64
-    kinds = {node.dtype for node in graph.nodes_in(*graph.next_states, *graph.outputs)}
-    kinds |= {node.dtype for node in nodes if isinstance(node, Source) and node.level == Level.STATE}
-    floats = [each for each in kinds if each.is_floating_point]
-    has_integers = any(is_integer(node.dtype) and node.level == Level.STATE for node in nodes)
-    if len(floats) == 1 and (floats[0].itemsize >= 4 or not has_integers):
-        return floats[0]
-    return torch.float64 if torch.float64 in floats else torch.float32
 
 
 def _taker(taken: Taken) -> Take:
@@ -64,15 +55,50 @@ def _shaped(tensor: Tensor, like: Tensor, has_gradient: bool) -> Tensor:
     return tensor if has_gradient or not tensor.requires_grad else tensor.detach()
 
 
-class Program:
-    """`results` holds a row of each output and then of each next state, for its shape and dtype."""
+def _whole(words: Sequence[Tensor], counts: list[int], dtypes: list[torch.dtype]) -> list[Tensor]:
+    rest = iter(words)
+    return [
+        next(rest) if count == 1 else joined([next(rest) for _ in range(count)], dtype)
+        for count, dtype in zip(counts, dtypes, strict=True)
+    ]
 
-    def __init__(self, graph: Graph, results: Sequence[Tensor], is_autocast: bool) -> None:
-        self.graph, self.results, self.selections = graph, results, Selections(graph)
+
+def _with_assertion(assertion: Assertion, flags: Tensor, result: Tensor) -> Tensor:
+    """Raises if any flag is set. ONNX has no such operator, so there `result` comes to depend on a look-up that fails."""
+    if is_exporting_to_onnx():
+        return result + result.new_zeros(1).index_select(0, flags.float().sum().clamp(max=1).long().reshape(1))
+    if not flags.is_cpu or recording.is_fake(flags):
+        recording.assert_later(~flags.any(), assertion.message)
+    elif flags.any():
+        raise assertion.error(assertion.message)
+    return result
+
+
+class Tensors(Protocol):
+    @property
+    def inputs(self) -> list[Tensor]: ...
+    @property
+    def states(self) -> list[Tensor]: ...
+    @property
+    def contexts(self) -> list[Tensor]: ...
+
+
+class Program:
+    """`results` holds a row of each output and then of each next state, for its shape and dtype.
+
+    In a batch of one row, the outputs whose numbers are in `rowless` lack its axis.
+    """
+
+    def __init__(self, graph: Graph, results: Sequence[Tensor], is_autocast: bool, rowless: Sequence[int] = ()) -> None:
+        self.graph, self.results, self.rowless, self.selections = graph, list(results), rowless, Selections(graph)
         self.sorting = Sorting(graph)
-        self.dtype = torch.float32 if is_autocast and _widest_dtype(graph) != torch.float64 else _widest_dtype(graph)
-        self.engine_outputs = self.sorting.engine_outputs()
-        self.step = Scheduler(Pieces(self.sorting, self.dtype, not is_autocast), self.engine_outputs).write()
+        dtype = self.sorting.engine_dtype()
+        self.dtype = torch.float32 if is_autocast and dtype != torch.float64 else dtype
+        self.engine_outputs, self.assertions = self.sorting.engine_outputs(), self.sorting.assertions
+        outputs = self.engine_outputs + [each.columns for each in self.assertions]
+        self.step = Scheduler(Pieces(self.sorting, self.dtype, not is_autocast), outputs).write()
+        self.output_starts = [0, *itertools.accumulate(self.step.output_words)]  # among the step's
+        self.has_words = max(self.step.state_words + self.step.output_words) > 1
         self.takers = [(taken.node, _taker(taken)) for taken in self.step.weights]
         self.sources = [node for node in graph.nodes if isinstance(node, Source)]
         self.noise = [node for node in self.sources if node.draw is not None]
@@ -92,6 +118,17 @@ class Program:
         self.input_places = [inputs.get(each) for each in self.step.inputs]  # where it is one of the call's, whole
         self.is_direct = None not in self.input_places and self.output_places == list(range(len(self.engine_outputs)))
         self.slots = [node.slot for node in graph.nodes if isinstance(node, Weight) and node.slot is not None]
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        return Usage(self.graph)
+
+    @functools.cached_property
+    def operand_nodes(self) -> list[Node]:
+        """Those of the inputs, the states, the contexts and the cell's tensors."""
+        order = Level.INPUT, Level.STATE, Level.CONTEXT
+        sources = sorted(self.sources, key=lambda node: (order.index(node.level), node.index))
+        return [*sources, *(node for node in self.graph.nodes if isinstance(node, Weight) and node.slot is not None)]
 
     def backend_on(self, device: torch.device) -> str:
         """Has the engine read the step, and on a GPU try it."""
@@ -119,7 +156,7 @@ class Program:
         by_level = {Level.INPUT: inputs, Level.STATE: states, Level.CONTEXT: contexts}
         return {node: by_level[node.level][node.index] for node in self.sources if by_level[node.level]}
 
-    def run(self, arguments: Arguments, slots: Any, positions: Positions, **keywords: Any) -> list[Tensor]:
+    def run(self, arguments: Tensors, slots: Any, positions: Positions, **keywords: Any) -> list[Tensor]:
         """Returns the sequences of the outputs, and then the final states. `slots` has the cell's tensors by number.
 
         `keywords` are the operator's.
@@ -137,18 +174,32 @@ class Program:
         )
         for like in self.results[len(self.graph.outputs) + len(states) :]:
             states.append(torch.zeros(positions.rows, like.numel(), dtype=like.dtype, device=device))
-        weights = Weights(self.graph, slots, device)
+        cells = list(map(slots.__getitem__, self.slots))
+        operands, backward = [*inputs, *states, *contexts, *cells], None
+        if torch.is_grad_enabled() and any(map(_requires_grad, operands)) and not recording.is_fake(inputs[0]):
+            backward = Backward(self, positions, inputs, states, contexts, cells)
+            if (gated := backward.before(operands)) is not operands:
+                inputs, states, contexts, cells = backward.grouped(gated)
+        weights = Weights(self.graph, dict(zip(self.slots, cells, strict=True)), device)
         if self.is_direct:
             given = [inputs[each] for each in self.input_places]  # type: ignore[index]
             results = self._run_engine(given, states, weights, positions, keywords)
         else:
             results = self._run_with_torch(inputs, states, contexts, weights, positions, keywords)
-        if torch.is_grad_enabled() and any(map(_requires_grad, results)) and not recording.is_fake(results[0]):
-            replay = _Replay(self, positions, len(inputs), len(states), len(contexts))
-            results = list(
-                _Twice.apply(replay, *results, *inputs, *states, *contexts, *map(slots.__getitem__, self.slots))
-            )
-        return list(map(_shaped, results, self.results, self.has_gradients))
+        if backward is not None and any(map(_requires_grad, results)):
+            results = backward.after(results, operands)
+        results = list(map(_shaped, results, self.results, self.has_gradients))
+        for index in () if positions.packed else self.rowless:
+            results[index] = results[index].squeeze(1)
+        return results
+
+    def outputs_from(self, given: Sequence[Tensor]) -> list[Tensor]:
+        """From the step's outputs to `engine_outputs`. It raises where the cell would have."""
+        given, count = list(given), len(self.engine_outputs)
+        for assertion, start in zip(self.assertions, self.output_starts[count:], strict=False):
+            given[0] = _with_assertion(assertion, given[start], given[0])
+        dtypes = [self.graph.node_of(each[0]).dtype for each in self.engine_outputs]
+        return _whole(given, self.step.output_words[:count], dtypes)
 
     def _run_engine(
         self,
@@ -160,6 +211,13 @@ class Program:
     ) -> list[Tensor]:
         dtype, packed = self.dtype, positions.packed
         taken = [take(weights[node]) for node, take in self.takers]
+        if self.has_words:
+            dtypes = [each.dtype for each in self.results[len(self.graph.outputs) :]]
+            states = [
+                each if count == 1 else word_of(_cast(each, kind), index)
+                for each, count, kind in zip(states, self.step.state_words, dtypes, strict=True)
+                for index in range(count)
+            ]
         results: list[Tensor] = _SCAN_STEP(
             [each if index and each.dtype is torch.bool else _cast(each, dtype) for index, each in enumerate(inputs)],
             [each if each.dtype is dtype else each.to(dtype) for each in states],
@@ -172,7 +230,10 @@ class Program:
             reverse=positions.reverse,
             **keywords,
         )
-        return results
+        if not (self.has_words or self.assertions):
+            return results
+        outputs, final = results[: self.output_starts[-1]], results[self.output_starts[-1] :]
+        return self.outputs_from(outputs) + (_whole(final, self.step.state_words, dtypes) if self.has_words else final)
 
     def _run_with_torch(
         self,
@@ -206,16 +267,11 @@ class Program:
                 outputs[index] = outputs[index].clone()  # each may be changed in place
         return outputs + results[len(self.engine_outputs) :]
 
-    def run_in_loop(
-        self,
-        inputs: Sequence[Tensor],
-        states: Sequence[Tensor],
-        contexts: Sequence[Tensor],
-        slots: Any,
-        positions: Positions,
-    ) -> list[Tensor]:
+    def run_in_loop(self, *operands: list[Tensor], positions: Positions) -> list[Tensor]:
         """The same with torch's operators, a step at a time."""
-        weights = Weights(self.graph, slots, positions.device)
+        inputs, states, contexts, cells = operands
+        weights = Weights(self.graph, dict(zip(self.slots, cells, strict=True)), positions.device)
+        states = list(map(_cast, states, (each.dtype for each in self.results[len(self.graph.outputs) :])))
 
         def advance(inputs: list[Tensor], states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             step = Evaluation(
@@ -230,7 +286,7 @@ class Program:
                 step.columns(each) for each in self.graph.next_states
             ]
 
-        outputs, final = run_loop(advance, inputs, list(states), positions)
+        outputs, final = run_loop(advance, inputs, states, positions)
         return outputs + final
 
 
@@ -273,57 +329,3 @@ class Tokens:
         else:  # ONNX export has no remainder by a symbolic size
             rows = torch.arange(self.positions.rows, device=context.device).repeat(self.positions.steps)
         return context.index_select(0, rows if self.index is None else rows[self.index])
-
-
-class _Replay:
-    def __init__(self, program: Program, positions: Positions, *counts: int) -> None:
-        self.program, self.positions, self.counts = program, positions, counts
-
-    def gradients(self, operands: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
-        wants_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(self.positions.device.type, enabled=False):
-            aliases = [each.view_as(each) for each in operands]  # each gets its own gradient, even where two are one
-            rest = iter(aliases)
-            inputs, states, contexts = ([next(rest) for _ in range(count)] for count in self.counts)
-            results = self.program.run_in_loop(
-                inputs, states, contexts, dict(zip(self.program.slots, rest, strict=True)), self.positions
-            )
-        pairs = [
-            (result, seed.to(result.dtype))
-            for result, seed in zip(results, seeds, strict=True)
-            if seed is not None and result.requires_grad
-        ]
-        if not pairs:
-            return [None] * len(operands)
-        roots, given = zip(*pairs, strict=True)
-        found = iter(
-            torch.autograd.grad(
-                roots,
-                [each for each in aliases if each.requires_grad],
-                given,
-                create_graph=wants_graph,
-                allow_unused=True,
-            )
-        )
-        return [next(found) if each.requires_grad else None for each in aliases]
-
-
-class _Twice(torch.autograd.Function):
-    """Hands on the fused results. A backward pass that is differentiated or batched takes the loop instead."""
-
-    @staticmethod
-    def forward(context: Any, replay: _Replay, *tensors: Tensor) -> tuple[Tensor, ...]:
-        count = len(replay.program.results)
-        context.replay = replay
-        context.save_for_backward(*tensors[count:])
-        context.set_materialize_grads(False)
-        return tuple(map(Tensor.detach, tensors[:count]))
-
-    @staticmethod
-    def backward(context: Any, *seeds: Tensor | None) -> Any:
-        is_batched = recording.is_transformed() or any(
-            each is not None and recording.is_batched(each) for each in seeds
-        )
-        if (torch.is_grad_enabled() or is_batched) and context.replay.positions.steps > 0:
-            return None, *[None] * len(seeds), *context.replay.gradients(context.saved_tensors, seeds)
-        return None, *seeds, *[None] * (len(context.needs_input_grad) - 1 - len(seeds))

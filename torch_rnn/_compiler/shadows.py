@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_rnn._compiler.graph import (
     CPU,
+    Assertion,
     Columns,
     Constant,
     Graph,
@@ -26,14 +27,34 @@ from torch_rnn._compiler.graph import (
     leaves_in,
     replace_in,
 )
+from torch_rnn._compiler.integers import wrapped
 from torch_rnn._torch.recording import bind, name_of
 
 aten = torch.ops.aten
 
 # An element of a shadow is its column times this, plus its row.
-ROWS = 64
+ROWS = 1 << 20
 ANY_ROW = ROWS - 1  # a weight's
 MOST_UNITS = 1 << 18
+COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+
+
+def converted(number: float, dtype: torch.dtype) -> float:
+    """What a tensor of the dtype makes of a Python number."""
+    if dtype.is_floating_point:
+        return torch.tensor(number, dtype=torch.float64, device=CPU).to(dtype).item()
+    return int(number != 0) if dtype == torch.bool else wrapped(int(number), dtype)
+
+
+def common_dtype(name: str, arguments: dict[str, Any], result: torch.dtype) -> torch.dtype | None:
+    """In which a pointwise operator takes its operands, which are shadows, weights and numbers."""
+    if name not in COMPARISONS:
+        return None if name == "_to_copy" or result == torch.bool else result
+
+    def like(each: Shadow | Weight) -> Tensor:
+        return torch.empty([0] * bool(each.shape if isinstance(each, Weight) else each.ids.shape), dtype=each.dtype)
+
+    return torch.result_type(*replace_in(list(arguments.values()), (Shadow, Weight), like))
 
 
 class Shadow:
@@ -85,8 +106,9 @@ class Rows:
 
 
 class Shadows:
-    def __init__(self, batch: int) -> None:
-        self.graph, self.batch = Graph(), batch
+    def __init__(self, batch: int, is_exact: bool) -> None:
+        """`is_exact` says that the batch is the call's own. Any other is a prime that divides no other size."""
+        self.graph, self.batch, self.is_exact = Graph(), batch, is_exact
         self.where = ""  # of the operator at hand
         self._detached: dict[Node, Node] = {}
 
@@ -115,7 +137,8 @@ class Shadows:
 
     def filled(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Weight:
         keywords = {"dtype": dtype, "device": CPU}
-        return self.weight(torch.full, shape, value, shape=shape, dtype=dtype, keywords=keywords, constant=float(value))
+        constant = converted(value, dtype)
+        return self.weight(torch.full, shape, value, shape=shape, dtype=dtype, keywords=keywords, constant=constant)
 
     def constant(self, value: float, dtype: torch.dtype) -> Shadow:
         return self.of_weight(self.filled((), value, dtype))
@@ -129,7 +152,9 @@ class Shadows:
         return Shadow(ids.view(shape), node.dtype)
 
     def batch_axis(self, shape: Sequence[int]) -> int | None:
-        """The batch is a prime that divides no other size."""
+        """Of a new tensor. A wrong guess makes some operation seem to mix the rows."""
+        if self.is_exact:
+            return next((axis for axis, size in enumerate(shape) if size == self.batch), None)
         return next((axis for axis, size in enumerate(shape) if size > 0 and size % self.batch == 0), None)
 
     def with_rows(self, weight: Shadow, shape: Sequence[int]) -> Shadow:
@@ -180,18 +205,26 @@ class Shadows:
 
     def pointwise(self, operator: Any, arguments: dict[str, Any], dtype: torch.dtype | None) -> Shadow:
         shadows, name = leaves_in(arguments, Shadow), name_of(operator)
+        dtype = dtype or shadows[0].dtype
         spread = torch.broadcast_tensors(*(each.ids for each in shadows))
         rows, numbers = Rows(self.batch, spread, name), iter(range(len(shadows)))
         node = Pointwise(
             name=name,
             width=rows.count,
-            dtype=dtype or shadows[0].dtype,
+            dtype=dtype,
             operands=tuple(map(rows.columns, spread)),
             level=Level.CONTEXT,
             operator=operator,
             arguments=replace_in(arguments, Shadow, lambda _: Operand(next(numbers))),
+            common=common_dtype(name, arguments, dtype),
         )
         return rows.shadow(self.add(node))
+
+    def raise_where(self, flags: Shadow, error: type[Exception], message: str) -> None:
+        """The call raises if any of these bools is true in a step."""
+        columns = Rows(self.batch, [flags.ids], message).columns(flags.ids)
+        node = Reduction(name="amax", width=1, dtype=torch.bool, operands=(columns,), level=Level.STATE, groups=1)
+        self.graph.assertions.append(Assertion(self.add(node), error, f"Scan: {message} ({self.where})"))
 
     def reduce(self, kind: str, shadow: Shadow, axes: Sequence[int], keep: bool = True, **more: Any) -> Shadow:
         """`keep` leaves an axis of size 1 for each that is reduced to one number."""

@@ -11,27 +11,30 @@ from torch_rnn._compiler.graph import (
     Node,
     Opaque,
     Pointwise,
+    Product,
+    Reduction,
     Refusal,
     Source,
     Weight,
 )
+from torch_rnn._compiler.integers import INTEGER_OPERATORS, MOST_EXPONENT, MOST_SUMMED
 from torch_rnn._compiler.pointwise import OF_BOOLS, OPERATORS
+from torch_rnn._compiler.words import is_integer
 
 
 def operator_name(node: Pointwise) -> str:
     return OF_BOOLS.get(node.name, node.name) if node.dtype == torch.bool else node.name
 
 
-def is_integer(dtype: torch.dtype) -> bool:
-    return not dtype.is_floating_point and dtype != torch.bool
-
-
 def _engine_has(node: Node) -> bool:
-    if is_integer(node.dtype) and node.dtype.itemsize < 4:
-        return False  # its arithmetic wraps round
-    if isinstance(node, Pointwise):
-        return node.name == "_to_copy" or operator_name(node) in OPERATORS
-    return not isinstance(node, Opaque)
+    if isinstance(node, Pointwise) and node.name != "_to_copy":
+        if not is_integer(node.dtype):
+            return operator_name(node) in OPERATORS
+        exponent = node.arguments.get("exponent", 0)
+        return node.name in INTEGER_OPERATORS and isinstance(exponent, int) and 0 <= exponent <= MOST_EXPONENT
+    if isinstance(node, Reduction) and is_integer(node.dtype) and node.name in ("sum", "cumsum"):
+        return len(node.operands[0]) // node.groups <= MOST_SUMMED
+    return not isinstance(node, Opaque) and not (isinstance(node, Product) and is_integer(node.dtype))
 
 
 class Sorting:
@@ -40,21 +43,18 @@ class Sorting:
         self.before: set[Node] = set()  # the engine takes these as inputs, if it needs them
         self.after: dict[Node, Node] = {}  # each with the node that keeps it out of the engine
         derivatives: set[Node] = set()  # these need a custom derivative's gradient
-        for node in graph.ancestors(*graph.next_states, *graph.outputs):
+        nodes = graph.ancestors(*graph.next_states, *graph.outputs, *(each.columns for each in graph.assertions))
+        self._has_float64 = any(node.dtype == torch.float64 and node.level == Level.STATE for node in nodes)
+        for node in nodes:
             used = graph.used_by(node)
             if isinstance(node, Gradient) or (not isinstance(node, Custom) and derivatives.intersection(used)):
                 derivatives.add(node)
-                if not _engine_has(node):
+                if not _engine_has(node) or is_integer(node.dtype):
                     raise Refusal(f"{node.name}, in a custom backward, is not among the fused operations", node.where)
             elif isinstance(node, Weight) or (isinstance(node, Source) and node.level == Level.STATE):
                 continue
             elif node.level < Level.STATE:
-                if (
-                    isinstance(node, Source)
-                    or node.level == Level.CONTEXT
-                    or not _engine_has(node)
-                    or self._has_integers(node)
-                ):
+                if self._is_for_torch(node):
                     self.before.add(node)
                 continue
             if obstacle := next(
@@ -67,10 +67,20 @@ class Sorting:
                     f"the next state depends on {obstacle.name}, which is not among the fused operations",
                     obstacle.where,
                 )
+        # Where torch computes the value that is checked, it has raised already.
+        self.assertions = [each for each in graph.assertions if each.node not in self.after]
 
-    def _has_integers(self, node: Node) -> bool:
-        """The caller's may be too large for a float."""
-        return any(is_integer(each.dtype) for each in [node, *self.graph.nodes_in(*node.operands)])
+    def _is_for_torch(self, node: Node) -> bool:
+        """Of a node that needs no state. It keeps its own dtype there, and its gradient arrives in one piece."""
+        dtypes = [each.dtype for each in [node, *self.graph.nodes_in(*node.operands)]]
+        return (
+            isinstance(node, Source)
+            or node.level == Level.CONTEXT
+            or not _engine_has(node)
+            or any(map(is_integer, dtypes))
+            or (torch.float64 in dtypes and not self._has_float64)
+            or (isinstance(node, Custom) and not node.is_linear)
+        )
 
     def is_of_torch(self, output: Columns) -> bool:
         return (
@@ -84,3 +94,18 @@ class Sorting:
         needed += [each for node in self.after for each in self.graph.used_by(node)]
         outputs += [node.columns for node in needed if node.level == Level.STATE and node not in self.after]
         return list(dict.fromkeys(outputs)) or [self.graph.next_states[0]]
+
+    def engine_dtype(self) -> torch.dtype:
+        """The narrowest that holds every value which the engine takes, computes or gives. Integers need float32."""
+        graph, kinds = self.graph, set[torch.dtype]()
+        found = {node for node in graph.nodes if isinstance(node, Source) and node.level == Level.STATE}
+        roots = *graph.next_states, *self.engine_outputs(), *(each.columns for each in self.assertions)
+        waiting = graph.nodes_in(*roots)
+        while waiting:
+            if (node := waiting.pop()) not in found:
+                found.add(node)
+                waiting += [] if node in self.before else graph.used_by(node) + graph.weights_of(node)
+        for node in found:
+            if node.dtype != torch.bool and not (isinstance(node, Weight) and node.constant is not None):
+                kinds.add(node.dtype if node.dtype.is_floating_point else torch.float32)
+        return kinds.pop() if len(kinds) == 1 else torch.float64 if torch.float64 in kinds else torch.float32

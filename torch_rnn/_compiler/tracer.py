@@ -1,22 +1,24 @@
 """Runs one step of a cell on a small batch, and records its operators as a graph."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from torch_rnn._compiler.contents import ARGUMENT, UNINITIALISED, Contents
+from torch_rnn._cell_calls import Signature
+from torch_rnn._compiler.code import users_line
+from torch_rnn._compiler.contents import UNINITIALISED, Contents
 from torch_rnn._compiler.graph import Columns, Constant, Level, Refusal, Source, Weight, leaves_in, replace_in
-from torch_rnn._compiler.guards import Guards, is_users
+from torch_rnn._compiler.linearity import Linearity
+from torch_rnn._compiler.rehearsal import Rehearsal, stand_in
 from torch_rnn._compiler.rules import Rules
+from torch_rnn._compiler.script import Writer
 from torch_rnn._compiler.shadows import Rows, Shadow, Shadows
 from torch_rnn._compiler.stand_ins import StandIns, has_values
-from torch_rnn._library import LAYER_OPERATORS, STEP_OPERATORS
+from torch_rnn._compiler.steady_noise import is_random, steady
+from torch_rnn._compiler.watcher import Watcher
 from torch_rnn._torch import recording
 from torch_rnn._torch.recording import name_of, storage_of
 
@@ -41,30 +43,27 @@ DRAWS = {"rand": aten.rand_like.default, "randn": aten.randn_like.default}
 UNUSABLE = -1  # in a shadow
 
 
-def users_line() -> str:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users(frame.f_globals):
-        frame = frame.f_back
-    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
 def _key(tensor: Tensor) -> tuple[Any, ...]:
     return storage_of(tensor), tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
-class Tracer(TorchFunctionMode):
+class Tracer(Rehearsal):
     """A tensor with rows has a shadow of its whole storage, so views and changes in place need no rule.
 
     Any other tensor is a weight.
     """
 
-    def __init__(self, batch: int, guards: Guards, stand_ins: StandIns, inputs: int) -> None:
-        super().__init__()
-        self.shadows, self.guards, self.stand_ins = Shadows(batch), guards, stand_ins
-        self.sum_over_rows: Any = None  # in a custom backward, what takes the place of a sum
-        self.graph, self.rules = self.shadows.graph, Rules(self.shadows, self._pin, inputs)
+    def __init__(
+        self, signature: Signature, watcher: Watcher, stand_ins: StandIns, script: Writer, shadows: Shadows
+    ) -> None:
+        super().__init__(signature, watcher, stand_ins, script)
+        self.shadows, self.graph, self.has_gradients = shadows, shadows.graph, signature.has_gradients
+        self.rules = Rules(shadows, self._pin, sum(row[0] == "INPUT" for row in signature.rows))
+        # In a custom backward: what takes the place of a sum, who sees its operators, and whether they are recorded.
+        self.sum_over_rows: Any = None
+        self.linearity: Linearity | None = None
+        self.records = True
         self.made: list[Tensor] = []  # alive, so that no two have had one address
-        self.is_paused, self.has_gradients = False, torch.is_grad_enabled()
         self.finished_functions: set[Any] = set()  # the nodes of custom functions whose derivative is in the graph
         self.contents = Contents()  # of tensors with rows and of new ones, until an operator writes to them
         self._storages: dict[int, tuple[Tensor, torch.dtype]] = {}
@@ -73,38 +72,27 @@ class Tracer(TorchFunctionMode):
         self._changeable: set[int] = set()  # the storages of weights that this step has made, and no row has met
         self._arguments: dict[int, Level] = {}  # by storage
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Operators run as they are, and Python's calls go unwatched."""
-        was_paused, watcher, self.is_paused = self.is_paused, sys.getprofile(), True
-        if watcher is not None and not was_paused:
-            sys.setprofile(None)
-        try:
-            yield
-        finally:
-            self.is_paused = was_paused
-            if watcher is not None and not was_paused:
-                sys.setprofile(watcher)
-
-    def source(self, like: Tensor, level: Level, index: int) -> Tensor:
-        """A stand-in for an argument, of which `like` is one row."""
-        tensor = like.new_full((self.shadows.batch, *like.shape), ARGUMENT if like.is_floating_point() else 0)
-        has_gradient = like.requires_grad and self.has_gradients
+    def source(self, shape: Sequence[int], dtype: torch.dtype, has_gradient: bool, level: Level, index: int) -> Tensor:
+        """A stand-in for an argument whose rows have this shape."""
+        tensor = stand_in(self.shadows.batch, shape, dtype, has_gradient)
         node = Source(
             name=level.name.lower(),
-            width=like.numel(),
-            dtype=like.dtype,
+            width=tensor[0].numel(),
+            dtype=dtype,
             level=level,
             index=index,
             differentiable=has_gradient,
         )
-        tensor = tensor.requires_grad_(has_gradient).clone()  # a leaf could not be changed in place
         self.give_shadow(tensor, self.shadows.of_source(self.graph.add(node), tensor.shape))
         self._arguments[storage_of(tensor)] = level
         return tensor
 
     def has_rows(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._storages
+
+    def let_change(self, tensors: list[Tensor]) -> None:
+        self._changeable.update(map(storage_of, tensors))
+        self.made += tensors
 
     def separate(self, tensor: Tensor) -> None:
         """Gives it a storage of its own, where it may be a view of another."""
@@ -204,45 +192,37 @@ class Tracer(TorchFunctionMode):
             waiting += leaves_in((each.arguments, each.keywords), Weight)
         return self._tensors[node]
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if self.is_paused:
-            return function(*args, **kwargs)
+    def _before(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        super()._before(function, name, args, kwargs)
         if name in READS_VALUES:
-            raise Refusal(f"{name.strip('_')} reads a tensor's values, and one trace holds one answer", users_line())
+            raise Refusal(f"{name.strip('_')} reads a tensor's values, and one trace holds one answer")
         if name == "__get__" and function.__self__ is Tensor.grad:
-            raise Refusal("the cell reads a .grad, which changes unseen", users_line())
+            raise Refusal("the cell reads a .grad, which changes unseen")
         if name in USES_AUTOGRAD:
-            raise Refusal(f"{name} acts on autograd's graph of a single step", users_line())
+            raise Refusal(f"{name} acts on autograd's graph of a single step")
         if name == "__set__":
-            raise Refusal("an attribute of a tensor, such as .data, is assigned", users_line())
-        with self.paused(), self._located():
-            args, kwargs = self.stand_ins.call(name, args, kwargs)
+            raise Refusal("an attribute of a tensor, such as .data, is assigned")
+
+    def _call(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            return self._call(function, name, args, kwargs)
+            if name == "sum" and self.sum_over_rows is not None and self.has_rows(args[0]):
+                return self.sum_over_rows(*args, **kwargs)
+            if function is torch.nn.functional.one_hot and (result := self._one_hot(*args, **kwargs)) is not None:
+                return result
+            return super()._call(function, name, args, kwargs)
         except Refusal as refusal:  # it names ATen's operator, which the user may never have heard of
             if name.strip("_") not in refusal.reason and not name.startswith("__"):
                 refusal.reason += f", in {name}"
             raise
 
-    def _call(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if function is Tensor.cuda:
-            return args[0]
-        if function in (*LAYER_OPERATORS.values(), *STEP_OPERATORS.values()):
-            return function(*args, **kwargs | {"backend": "composite"})
-        if function is torch.lstm and not isinstance(args[1], Tensor):  # which would be one operator of oneDNN
-            return _unfused_lstm(*args)
-        if name == "sum" and self.sum_over_rows is not None and self.has_rows(args[0]):
-            return self.sum_over_rows(*args, **kwargs)
-        if function is torch.nn.functional.one_hot:
-            index: Tensor = args[0] if args else kwargs["tensor"]
-            classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
-            if self.has_rows(index) and classes > 0:
-                with self.paused(), self._located():
-                    result = torch.zeros(*index.shape, classes, dtype=torch.int64)
-                    self.give_shadow(result, self.rules.one_hot(self.meaning(index), classes, result))  # type: ignore[arg-type]
-                return result
-        return function(*args, **kwargs)
+    def _one_hot(self, tensor: Tensor, num_classes: int = -1) -> Tensor | None:
+        """torch's own reads the indices."""
+        with self.paused(), self._located():
+            if not self.has_rows(tensor) or num_classes <= 0:
+                return None
+            result = torch.zeros(*tensor.shape, num_classes, dtype=torch.int64)
+            self.give_shadow(result, self.rules.one_hot(self.meaning(tensor), num_classes, result))  # type: ignore[arg-type]
+            return result
 
     @contextlib.contextmanager
     def _located(self) -> Iterator[None]:
@@ -254,15 +234,29 @@ class Tracer(TorchFunctionMode):
             raise
 
     def handle(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.is_paused:
+        if self.watcher.is_paused:
             return operator(*args, **kwargs)
         with self.paused(), self._located():
-            results = self._record(operator, *replace_in((args, kwargs), Tensor, self.stand_ins.of))
-            if (kind := name_of(operator).removeprefix("new_").removesuffix("_like")) in FACTORIES:
+            args, kwargs = replace_in((args, kwargs), Tensor, self.stand_ins.of)
+            results = (self._record if self.records else self._run_aside)(operator, args, kwargs)
+            if self.linearity is not None:
+                self.linearity.see(operator, recording.bind(operator, args, kwargs), results)
+            if self.records and (kind := name_of(operator).removeprefix("new_").removesuffix("_like")) in FACTORIES:
                 if "empty" in kind and results.is_floating_point():
                     results.fill_(UNINITIALISED)
                 self.contents.keep(results, self.shadows.where)
-        self.made += leaves_in(results, Tensor)
+            self.made += leaves_in(results, Tensor)
+        return results
+
+    def _run_aside(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """In the backward of a function of weights, which torch will run itself, once for each call."""
+        name, arguments = name_of(operator), recording.bind(operator, args, kwargs)
+        self._refuse_early(name, arguments, tensors := leaves_in(arguments, Tensor))
+        written = leaves_in([arguments[each] for each in recording.written_by(operator)], Tensor)
+        if is_random(operator) or not self._changeable.issuperset(map(storage_of, written)):
+            raise Refusal(f"{name}, in a custom backward, must happen in every step")
+        results = operator(*args, **kwargs)
+        self._changeable |= set(map(storage_of, leaves_in(results, Tensor))) - set(map(storage_of, tensors))
         return results
 
     def _record(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -281,19 +275,16 @@ class Tracer(TorchFunctionMode):
             self.contents.forget(tensor)
         if name == "rrelu_with_noise":  # which only its own backward reads
             written = []
-        is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if name.removeprefix("new_") in FACTORIES or name in DRAWS or not any(map(self.has_rows, tensors)):
-            return self._record_weight(operator, args, kwargs, written, is_random)
+            return self._record_weight(operator, args, kwargs, written)
         if torch.Tag.inplace_view in operator.tags:
             return operator(*args, **kwargs)
 
-        # Noise must not move the caller's generator.
-        with torch.random.fork_rng(devices=[]) if is_random else contextlib.nullcontext():
-            if name in ("bernoulli", "multinomial", "normal"):  # which check values that mean nothing here
-                args = replace_in(args, Tensor, lambda each: torch.full_like(each, 0.5))
-            if written:
-                return self._record_change(operator, arguments, written)
-            result = operator(*args, **kwargs)
+        if written:
+            return self._record_change(operator, arguments, written)
+        result = steady(operator, arguments) if is_random(operator) else operator(*args, **kwargs)
+        if result is None and is_random(operator):
+            raise Refusal(f"{name} is not among the operations that are known to keep the rows of the batch apart")
         results = leaves_in(result, Tensor)
         if "::" in name and any(map(self.has_rows, results)):  # other libraries may change one and not declare it
             raise Refusal(f"{name} returns its own argument, which it may have changed")
@@ -333,34 +324,35 @@ class Tracer(TorchFunctionMode):
         twin = aten.normal_functional.default if name == "normal_" else recording.without_mutation(operator)
         if twin is None or len(written) > 1 or not isinstance(target, Tensor) or not self.has_rows(target):
             raise Refusal(f"{name} writes a row's values to a tensor that has no rows, or is not fused")
-        if self._arguments.get(storage_of(target), Level.STATE) != Level.STATE:
+        if storage_of(target) in self._arguments:
             raise Refusal(f"{name} changes the caller's {self._arguments[storage_of(target)].name.lower()} in place")
         if self._holds_differentiable(target) and not (target.requires_grad and torch.is_grad_enabled()):
             raise Refusal(f"{name} changes a tensor behind autograd's back")
         self._run_rule(twin, {key: value for key, value in arguments.items() if key != "out"}, [target])
         return target
 
-    def _record_weight(self, operator: Any, args: Any, kwargs: Any, written: list[Tensor], is_random: bool) -> Any:
-        name, arguments = name_of(operator), recording.bind(operator, args, kwargs)
+    def _record_weight(self, operator: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        name, arguments, draws = name_of(operator), recording.bind(operator, args, kwargs), is_random(operator)
         if any(storage_of(each) not in self._changeable for each in leaves_in(written, Tensor)):
             raise Refusal(f"{name} changes a parameter, a buffer or another tensor that outlasts the step")
-        if is_random and (name not in DRAWS or self.shadows.batch_axis(arguments["size"]) is None):
+        if draws and (name not in DRAWS or self.shadows.batch_axis(arguments["size"]) is None):
             raise Refusal(f"{name} draws noise that all rows of the batch share")
-        result = torch.zeros(arguments["size"], dtype=arguments["dtype"]) if is_random else operator(*args, **kwargs)
+        result = torch.zeros(arguments["size"], dtype=arguments["dtype"]) if draws else operator(*args, **kwargs)
         results, fill = leaves_in(result, Tensor), FACTORIES.get(name.removeprefix("new_"))
         if "::" in name and result is None and leaves_in(arguments, Tensor):
             raise Refusal(f"{name} is called for its effect, which must happen in every step")
-        if fill is not None or is_random:
+        if fill is not None or draws:
             return self._record_factory(
                 result, arguments[fill] if isinstance(fill, str) else fill or 0, DRAWS.get(name)
             )
         if name == "lift_fresh":
             node = self.shadows.weight(Tensor.clone, Constant(result.clone()), shape=result.shape, dtype=result.dtype)
-            node.constant = float(result) if result.numel() == 1 else None
+            node.constant = result.item() if result.numel() == 1 else None
             self.give_weight(result, node)
             self._changeable.add(storage_of(result))
             return result
-        if any(self.shadows.batch_axis(each.shape) is not None for each in results):
+        may_have_rows = name in ("expand", "repeat") or not self.shadows.is_exact
+        if may_have_rows and any(self.shadows.batch_axis(each.shape) is not None for each in results):
             return self._spread_over_batch(operator, arguments, result)
 
         known = {storage_of(each) for each in leaves_in(arguments, Tensor)}
@@ -401,13 +393,6 @@ class Tracer(TorchFunctionMode):
         spread = weight.moved(lambda ids: operator(**arguments | {"self": ids}))
         self.give_shadow(result, self.shadows.with_rows(spread, result.shape))
         return result  # type: ignore[no-any-return]
-
-
-def _unfused_lstm(x: Tensor, states: Any, weights: Any, *options: Any) -> tuple[Tensor, ...]:
-    names = "bias", "num_layers", "dropout", "training", "bidirectional", "batch_first"
-    projection = states[0].shape[-1] if states[0].shape[-1] != states[1].shape[-1] else 0
-    keywords = dict(zip(names, options, strict=True), proj_size=projection, backend="composite")
-    return tuple(LAYER_OPERATORS["lstm"](x, states, weights, **keywords))
 
 
 def _one_of(operator: Any, index: int) -> Any:

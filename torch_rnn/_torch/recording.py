@@ -1,12 +1,15 @@
 """What it takes to watch a cell's operators go by, and to take its arguments apart."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from torch_rnn._torch import find, require
 
@@ -29,6 +32,12 @@ def unflatten(leaves: list[Any], structure: Any) -> Any:
     return require(_TREES, "tree_unflatten", _FEATURE)(leaves, structure)
 
 
+def kinds_in(structure: Any) -> list[Any]:
+    """The classes of a structure's containers, and what torch keeps to put them together."""
+    children = structure.children() if hasattr(structure, "children") else structure.children_specs
+    return [structure.type, structure.context, *(each for child in children for each in kinds_in(child))]
+
+
 def can_record() -> bool:
     return _MODE is not None and hasattr(torch._C, "_is_fwd_grad_enabled")
 
@@ -36,15 +45,74 @@ def can_record() -> bool:
 def operator_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
     """A context in which handle(operator, arguments, keywords) runs in place of each of ATen's operators."""
 
+    return _mode_class()(handle)
+
+
+@functools.cache
+def _mode_class() -> Any:
     class Mode(_MODE):  # type: ignore[misc, valid-type]
+        def __init__(self, handle: Any) -> None:
+            super().__init__()
+            self.handle = handle
+
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
             return False  # or the first operator would import Dynamo
 
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return handle(operator, args, kwargs or {})
+            return self.handle(operator, args, kwargs or {})
 
-    return Mode()
+    return Mode
+
+
+def _is_users_mode(mode: Any) -> bool:
+    return not type(mode).__module__.startswith(("torch.", "torch_rnn."))
+
+
+def users_function_modes() -> tuple[Any, ...]:
+    if torch._C._len_torch_function_stack() == 0:
+        return ()
+    return tuple([each for each in torch.overrides._get_current_function_mode_stack() if _is_users_mode(each)])
+
+
+def users_operator_modes() -> list[Any]:
+    if torch._C._len_torch_dispatch_stack() == 0:
+        return []
+    return list(filter(_is_users_mode, torch.utils._python_dispatch._get_current_dispatch_mode_stack()))
+
+
+def default_device_modes() -> list[Any]:
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [each for each in modes if type(each).__module__ == "torch.utils._device"]
+
+
+def push_modes(function_modes: Sequence[Any], operator_modes: Sequence[Any]) -> None:
+    """Without their `__enter__`. The caller restores the stacks."""
+    for mode in function_modes:
+        torch._C._push_on_torch_function_stack(mode)
+    for mode in operator_modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def is_active(function_mode: Any) -> bool:
+    return any(each is function_mode for each in torch.overrides._get_current_function_mode_stack())
+
+
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+@contextlib.contextmanager
+def without_dynamo() -> Iterator[None]:
+    """Within a compiled function it would otherwise be offered each frame."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    before = torch._C._dynamo.eval_frame.set_eval_frame(None)
+    try:
+        yield
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(before)
 
 
 def name_of(operator: Any) -> str:
@@ -61,6 +129,10 @@ def bind(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) ->
 def written_by(operator: Any) -> list[str]:
     """The names of the arguments that it changes."""
     return [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def returns_view(operator: Any) -> bool:
+    return any(each.alias_info and not each.alias_info.is_write for each in operator._schema.returns)
 
 
 def without_mutation(operator: Any) -> Any:
@@ -130,7 +202,7 @@ def is_batched(tensor: Tensor) -> bool:
 
 def wrapper_in(frame: FrameType) -> str | None:
     """The wrapper of modules whose code this is, if it keeps a state that a trace could not undo."""
-    module = frame.f_globals["__name__"]
+    module = str(frame.f_globals.get("__name__"))
     if module.startswith("torch.distributed.fsdp."):
         return "FSDP"
     if module.startswith(("torch.nn.parallel.distributed", "torch.distributed._composable.replicate")):
@@ -153,3 +225,52 @@ def global_hooks() -> list[dict[Any, Any]]:
     """The tables of the hooks that all modules share."""
     tables = vars(torch.nn.modules.module)
     return [table for name, table in tables.items() if name.startswith("_global_") and isinstance(table, dict)]
+
+
+def is_bare_leaf(tensor: Tensor) -> bool:
+    """Whether `torch.autograd.grad` can take its gradient and run none of the user's hooks."""
+    return tensor.is_leaf and not tensor._backward_hooks
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, so that no value can be read."""
+    return device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def may_round_products(device: torch.device) -> bool:
+    """Whether float32 products may use TF32 or bfloat16."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return getattr(getattr(backend, "matmul", None), "fp32_precision", "none") in ("tf32", "bf16")
+
+
+def is_table_of_cached_weights(names: dict[str, Any], name: str) -> bool:
+    """Each `parametrize.cached()` has a new one, so `cached_weights_of` looks into whichever is there."""
+    return names is vars(parametrize) and name == "_cache"
+
+
+def _cached_weight(key: tuple[int, str]) -> Tensor | None:
+    return parametrize._cache.get(key)
+
+
+def _cache_weight(key: tuple[int, str], weight: Tensor | None) -> None:
+    parametrize._cache[key] = weight
+
+
+def cached_weights_of(module: torch.nn.Module) -> list[tuple[str, Any, Any]]:
+    """For each parametrised tensor its name, and how to read and to write what `parametrize.cached()` holds of it."""
+    table = vars(module).get("_modules")
+    keys = [(id(module), name) for name in table.get("parametrizations") or ()] if isinstance(table, dict) else []
+    return [(key[1], functools.partial(_cached_weight, key), functools.partial(_cache_weight, key)) for key in keys]
+
+
+def fill_cached_weights(cell: Any) -> None:
+    """Under `parametrize.cached()`, as the cell's first step would."""
+    if parametrize._cache_enabled and isinstance(cell := getattr(cell, "__self__", cell), torch.nn.Module):
+        for module in cell.modules():
+            for name, _, _ in cached_weights_of(module):
+                getattr(module, name)
+
+
+def assert_later(condition: Tensor, message: str) -> None:
+    """It does not wait for a GPU, and a traced graph keeps it."""
+    torch._assert_async(condition, message)

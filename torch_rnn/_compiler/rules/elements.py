@@ -1,13 +1,15 @@
 """The way from an operator to its rule, and the rules of those that move, fill or map single elements."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_rnn._compiler.graph import CPU, Level, Opaque, Operand, Refusal, Weight, leaves_in, replace_in
-from torch_rnn._compiler.shadows import ROWS, Rows, Shadow, Shadows
+from torch_rnn._compiler.graph import CPU, Level, Opaque, Operand, Reduction, Refusal, Weight, leaves_in, replace_in
+from torch_rnn._compiler.shadows import COMPARISONS, ROWS, Rows, Shadow, Shadows, common_dtype, converted
+from torch_rnn._compiler.words import is_integer
 from torch_rnn._torch.recording import name_of
 
 aten = torch.ops.aten
@@ -23,6 +25,7 @@ POINTWISE = {
     *("_to_copy", "masked_fill", "hardswish", "floor_divide", "_prelu_kernel", "hardtanh", "softshrink", "hardshrink"),
     *("elu", "celu", "mish", "softplus", "gelu", "leaky_relu", "hardsigmoid", "threshold", "rsub", "heaviside"),
 }
+DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 # These take each index of their first argument's first axis by itself.
 ROW_BY_ROW = {
     *("convolution", "embedding", "one_hot", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "im2col"),
@@ -56,8 +59,31 @@ class ElementRules:
         if name == "index" and any(each.dtype == torch.bool for each in leaves_in(arguments["indices"], Shadow)):
             raise Refusal("indexing by a mask gives a shape that the data choose; use torch.where")
         if (name in POINTWISE or torch.Tag.pointwise in operator.tags) and len(results) == 1:
-            return [self.shadows.pointwise(operator, replace_in(arguments, Weight, self.spread), self.dtype)]
+            return [self.pointwise(operator, arguments)]
         return self.opaque(operator, arguments)
+
+    def pointwise(self, operator: Any, arguments: dict[str, Any]) -> Shadow:
+        name = name_of(operator)
+        common = common_dtype(name, arguments, self.dtype)
+
+        def operand(weight: Weight) -> Shadow:
+            """One without axes does not widen the result. 16-bit arithmetic takes it as it is."""
+            is_wider = common is not None and weight.dtype.itemsize > common.itemsize
+            is_kept = common in (torch.float16, torch.bfloat16) and name not in COMPARISONS
+            return self.cast(weight, common) if is_wider and not is_kept else self.spread(weight)  # type: ignore[no-any-return]
+
+        arguments = replace_in(arguments, Weight, operand)
+        result = self.shadows.pointwise(operator, arguments, self.dtype)
+        divisor = arguments.get("other")
+        if (
+            name in DIVISIONS
+            and is_integer(self.dtype)
+            and isinstance(divisor, Shadow)
+            and self.depends_on_state(result)
+        ):
+            is_zero = self.apply(aten.eq.Scalar, self.on_copy(result, divisor), 0, dtype=torch.bool)
+            self.shadows.raise_where(is_zero, RuntimeError, "ZeroDivisionError")
+        return result
 
     @property
     def dtype(self) -> torch.dtype:
@@ -75,7 +101,10 @@ class ElementRules:
         if shadow.dtype == dtype:
             return shadow  # type: ignore[no-any-return]
         if isinstance(value, Weight):
-            return self.shadows.of_weight(self.shadows.weight(Tensor.to, value, dtype, shape=value.shape, dtype=dtype))
+            node = self.shadows.weight(Tensor.to, value, dtype, shape=value.shape, dtype=dtype)
+            if value.constant is not None and not value.differentiable and math.isfinite(value.constant):
+                node.constant = converted(value.constant, dtype)
+            return self.shadows.of_weight(node)
         return self.shadows.pointwise(aten._to_copy.default, {"self": shadow, "dtype": dtype}, dtype)
 
     def move(self, operator: Any, arguments: dict[str, Any]) -> Shadow:
@@ -160,12 +189,21 @@ class ElementRules:
         mask = mask.moved(lambda ids: ids.view(*ids.shape, *[1] * (x.ids.dim() - ids.dim())))
         return self.apply(aten.where.self, mask, self.cast(value).moved(lambda ids: ids.view(())), x)
 
-    def matches(self, index: Shadow, count: int, axis: int) -> Shadow:
+    def matches(self, index: Shadow, count: int, axis: int, error: type[Exception], what: str) -> Shadow:
         """Whether each of `count` places along an axis, where `index` has size 1, is the one that it names."""
-        numbers = self.shadows.weight(torch.arange, count, shape=[count], dtype=torch.int64, keywords={"device": CPU})
+        place = self.cast(index, torch.float32)  # which rounds no index that is in range
+        if not all(
+            isinstance(node, Reduction) and node.name == "argmax" and len(node.operands[0]) <= count * node.groups
+            for node in self.shadows.nodes_in(index)
+        ):
+            inside = self.apply(aten.clamp.default, place, 0, count - 1, dtype=place.dtype)
+            is_outside = self.apply(aten.ne.Tensor, place, inside, dtype=torch.bool)
+            self.shadows.raise_where(is_outside, error, f"an index of {what} is out of range, [0, {count})")
+        keywords = {"dtype": place.dtype, "device": CPU}
+        numbers = self.shadows.weight(torch.arange, count, shape=[count], dtype=place.dtype, keywords=keywords)
         shape = [count] + [1] * (index.ids.dim() - 1 - axis % index.ids.dim())
         return self.apply(
-            aten.eq.Tensor, index, self.spread(numbers).moved(lambda ids: ids.view(shape)), dtype=torch.bool
+            aten.eq.Tensor, place, self.spread(numbers).moved(lambda ids: ids.view(shape)), dtype=torch.bool
         )
 
     def on_scatter(self, x: Any, axis: int, index: Any, value: Any, *reduce: Any) -> Shadow:
@@ -178,7 +216,7 @@ class ElementRules:
             or not isinstance(value, (int, float))
         ):
             raise Refusal("scatter is fused only where it writes one number to one place along an axis")
-        return self.apply(aten.masked_fill.Scalar, x, self.matches(index, count, axis), value)
+        return self.apply(aten.masked_fill.Scalar, x, self.matches(index, count, axis, RuntimeError, "scatter"), value)
 
     def depends_on_state(self, shadow: Shadow) -> bool:
         return any(node.level == Level.STATE for node in self.shadows.nodes_in(shadow))
@@ -187,7 +225,7 @@ class ElementRules:
         self.results = [result]
         if not self.depends_on_state(index):  # torch checks the caller's data
             return self.opaque(aten.one_hot.default, {"self": index, "num_classes": classes})[0]
-        return self.cast(self.matches(index.moved(lambda ids: ids.unsqueeze(-1)), classes, -1))
+        return self.cast(self.matches(index.moved(lambda ids: ids.unsqueeze(-1)), classes, -1, RuntimeError, "one_hot"))
 
     def on_log_sigmoid_forward(self, x: Shadow) -> list[Any]:
         return [self.apply(aten.log_sigmoid.default, x), None]

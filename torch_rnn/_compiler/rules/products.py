@@ -15,6 +15,15 @@ aten = torch.ops.aten
 MOST_EMBEDDED = 4096
 
 
+def finite_part(table: Tensor) -> Tensor:
+    return torch.where(table.abs() < math.inf, table, torch.zeros_like(table))
+
+
+def codes_of_the_rest(table: Tensor) -> Tensor:
+    """0 for a finite number, 1 for -inf, 2 for inf and 3 for NaN."""
+    return sum(flags.to(table.dtype) for flags in (~(table.abs() < math.inf), ~(table < math.inf), table != table))  # type: ignore[return-value]
+
+
 class ProductRules(ElementRules):
     def is_weight(self, value: Any) -> bool:
         return isinstance(value, Weight) or all(isinstance(node, Weight) for node in self.shadows.nodes_in(value))
@@ -81,7 +90,7 @@ class ProductRules(ElementRules):
     on_baddbmm = on_addmm
 
     def on_embedding(self, table: Any, index: Any, padding: int, scales: bool, sparse: bool) -> Shadow:
-        """Within the steps it is a product with a one-hot row, which is NaN where torch would raise."""
+        """Within the steps it is a product with a one-hot row. What is not finite goes by a code, since 0 × inf is NaN."""
         if not isinstance(table, Weight):
             raise Refusal("embedding has a table with the rows of the batch")
         if not self.depends_on_state(index):
@@ -94,11 +103,12 @@ class ProductRules(ElementRules):
         if padding >= 0 or scales or sparse or count > MOST_EMBEDDED:
             raise Refusal(f"an embedding of the state is fused only without options, and up to {MOST_EMBEDDED} entries")
         index = index.moved(lambda ids: ids.reshape(-1, 1))
-        is_outside = self.apply(
-            aten.ne.Tensor,
-            index,
-            self.apply(aten.clamp.default, index, 0, count - 1, dtype=index.dtype),
-            dtype=torch.bool,
-        )
-        rows = self.apply(aten.masked_fill.Scalar, self.cast(self.matches(index, count, -1)), is_outside, math.nan)
-        return self.on_bmm(rows, table)
+        rows = self.cast(self.matches(index, count, -1, IndexError, "embedding"))
+        finite = self.on_bmm(rows, self.shadows.weight(finite_part, table, shape=table.shape))
+        plain = self.shadows.detached_node(table)
+        code = self.on_bmm(rows, self.shadows.weight(codes_of_the_rest, plain, shape=table.shape))
+        rest = self.on_zero(code)
+        for least, value in enumerate((-math.inf, math.inf, math.nan)):  # int8 plans round the codes
+            is_meant = self.apply(aten.gt.Scalar, code, least + 0.5, dtype=torch.bool)
+            rest = self.apply(aten.masked_fill.Scalar, rest, is_meant, value)
+        return self.apply(aten.add.Tensor, finite, rest)

@@ -63,7 +63,8 @@ class ReductionRules(ElementRules):
         return total if order == 1 else self.root(total, 1 / order)
 
     def negative(self, x: Shadow) -> Shadow:
-        return self.shadows.apply(aten.neg.default, x)
+        """It turns the order round and is its own inverse, also for the least integer."""
+        return self.shadows.apply(aten.neg.default if x.dtype.is_floating_point else aten.bitwise_not.default, x)
 
     def on_amax(self, x: Shadow, axes: Any, keep: bool) -> Shadow:
         return self.shadows.reduce("amax", x, self.axes(x, axes), keep)

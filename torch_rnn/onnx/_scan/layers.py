@@ -3,7 +3,6 @@
 The step is traced from the layer's own operator, as a user's cell would be, so no equation is written here.
 """
 
-import concurrent.futures
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from torch_rnn._calls import is_jit_tracing
 from torch_rnn._cell_calls import Arguments
 from torch_rnn._compiler.compiling import compile_cell
 from torch_rnn._compiler.evaluation import Weights
+from torch_rnn._compiler.isolation import isolated
 from torch_rnn._compiler.program import Program
 from torch_rnn._library import LAYER_OPERATORS, operators
 from torch_rnn.onnx import _conventions as conventions
@@ -49,7 +49,7 @@ def _trace(outline: _Outline) -> tuple[Program, list[int]]:
     x = torch.zeros(1, 1, outline.weight_shapes[0][1], dtype=dtype)
     states = [torch.zeros(1, units, dtype=dtype) for units in outline.state_units]
     with torch.no_grad():
-        compiled = compile_cell(cell, Arguments(cell, x, states, (), False).signature())
+        compiled = compile_cell(cell, Arguments(cell, x, states, (), False).signature(), None)
     if (program := compiled.program) is None:
         raise NotImplementedError(f"cannot export this layer to ONNX, because {compiled.refusal}")
     assert program.step.inputs == [program.sources[0].columns]
@@ -60,9 +60,9 @@ def _trace(outline: _Outline) -> tuple[Program, list[int]]:
 
 @functools.lru_cache(64)
 def _traced(outline: _Outline) -> tuple[Program, list[int]]:
-    """With the place among the weights of each of its slots. In another thread no exporter sees the stand-ins."""
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(_trace, outline).result()
+    """With the place among the weights of each of its slots. No exporter sees the stand-ins."""
+    with isolated():
+        return _trace(outline)
 
 
 def _activations_of(cell: str, text: str, side: int) -> str:

@@ -1,0 +1,135 @@
+// What tracing a cell in the caller's thread needs and Python cannot give: torch's thread-local state set aside, and a
+// hook into the interpreter that tells this thread's writes from those of others.
+#include <ATen/ThreadLocalState.h>
+
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "python/bindings.h"
+#include "python/views.h"
+
+namespace torch_rnn {
+namespace {
+
+namespace py = pybind11;
+
+// A context in which torch is as in a new thread: no modes, hooks, transforms, autocast or profiler.
+class PlainTorch {
+ public:
+  void enter() { guard_.emplace(state_of_new_thread()); }
+  void exit(const py::args& /*error*/) { guard_.reset(); }
+
+  static const at::ThreadLocalState& state_of_new_thread() {
+    static const at::ThreadLocalState* const state = [] {
+      const at::ThreadLocalState* found = nullptr;
+      std::thread([&] { found = new at::ThreadLocalState; }).join();
+      return found;
+    }();
+    return *state;
+  }
+
+ private:
+  std::optional<at::ThreadLocalStateGuard> guard_;
+};
+
+// A context that takes the place of the thread's profile and trace functions.
+//
+// on_event(frame, event, callee) gets "call", "return", "c_call", "c_return" and, from frames that ask for it,
+// "opcode". It may return views. Those are read last of all, and again first of all at the next event, and each that
+// differs is given to on_write(view, before, after). No Python runs between the readings but the instruction itself, so
+// no other thread can.
+class Hook {
+ public:
+  Hook(py::function on_event, py::function on_write) : on_event_(std::move(on_event)), on_write_(std::move(on_write)) {}
+
+  void enter() {
+    const PyThreadState* const thread = PyThreadState_Get();
+    profiler_ = {thread->c_profilefunc, py::reinterpret_borrow<py::object>(thread->c_profileobj)};
+    tracer_ = {thread->c_tracefunc, py::reinterpret_borrow<py::object>(thread->c_traceobj)};
+    const py::capsule self(this);
+    PyEval_SetProfile(receive<true>, self.ptr());
+    PyEval_SetTrace(receive<false>, self.ptr());
+  }
+
+  void exit(const py::args& /*error*/) {
+    PyEval_SetProfile(profiler_.function, profiler_.object.ptr());
+    PyEval_SetTrace(tracer_.function, tracer_.object.ptr());
+  }
+
+  bool is_paused = false;
+
+ private:
+  struct Installed {
+    Py_tracefunc function = nullptr;
+    py::object object;
+  };
+
+  struct Reading {
+    py::object view;
+    py::list before, after;
+  };
+
+  static const char* name_of(int event) {
+    switch (event) {
+      case PyTrace_CALL: return "call";
+      case PyTrace_RETURN: return "return";
+      case PyTrace_C_CALL: return "c_call";
+      default: return "c_return";
+    }
+  }
+
+  template <bool kIsProfiler>
+  static int receive(PyObject* capsule, PyFrameObject* frame, int event, PyObject* argument) {
+    Hook& hook = *static_cast<Hook*>(PyCapsule_GetPointer(capsule, nullptr));
+    if (hook.is_paused) return 0;
+    const char* const name = kIsProfiler ? name_of(event) : event == PyTrace_OPCODE ? "opcode" : nullptr;
+    try {
+      hook.report_writes();
+      if (name != nullptr) hook.report(frame, name, event == PyTrace_C_CALL ? argument : Py_None);
+    } catch (py::error_already_set& error) {
+      error.restore();
+      return -1;
+    }
+    return 0;
+  }
+
+  void report(PyFrameObject* frame, const char* event, py::handle callee) {
+    const py::object views = on_event_(py::handle(reinterpret_cast<PyObject*>(frame)), event, callee);
+    if (views.is_none()) return;
+    for (const py::handle view : views)
+      readings_.push_back({py::reinterpret_borrow<py::object>(view), entries_of(view), py::list()});
+  }
+
+  void report_writes() {
+    std::vector<Reading> readings = std::exchange(readings_, {});
+    for (Reading& each : readings) each.after = entries_of(each.view);
+    for (const auto& [view, before, after] : readings) {
+      bool is_same = before.size() == after.size();
+      for (size_t place = 0; is_same && place < before.size(); ++place)
+        is_same = is_same_entry(after[place].ptr(), before[place].ptr());
+      if (!is_same) on_write_(view, before, after);
+    }
+  }
+
+  py::function on_event_, on_write_;
+  Installed profiler_, tracer_;
+  std::vector<Reading> readings_;
+};
+
+}  // namespace
+
+void bind_watching(py::module_& module) {
+  PlainTorch::state_of_new_thread();  // now, so that no trace starts a thread
+  py::class_<PlainTorch>(module, "PlainTorch")
+      .def(py::init())
+      .def("__enter__", &PlainTorch::enter)
+      .def("__exit__", &PlainTorch::exit);
+  py::class_<Hook>(module, "Hook")
+      .def(py::init<py::function, py::function>())
+      .def("__enter__", &Hook::enter)
+      .def("__exit__", &Hook::exit)
+      .def_readwrite("is_paused", &Hook::is_paused);
+}
+
+}  // namespace torch_rnn

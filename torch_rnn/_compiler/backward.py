@@ -1,0 +1,123 @@
+"""Makes the gradients of a fused call those of the loop, where the engine's own backward pass would differ.
+
+The engine has first derivatives only, and takes zeros for the gradient of a result that the loss does not use.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_rnn._compiler.usage import Use
+from torch_rnn._loop import Positions
+from torch_rnn._torch import recording
+
+if TYPE_CHECKING:
+    from torch_rnn._compiler.program import Program
+
+Gradients = Sequence[Tensor | None]
+
+
+class Backward:
+    """Of one call. Its *operands* are the inputs, the states, the contexts and the cell's tensors."""
+
+    def __init__(self, program: "Program", positions: Positions, *groups: list[Tensor]) -> None:
+        self.program, self.positions, self.counts = program, positions, list(map(len, groups))
+        self.pending: tuple[Use, Callable[[], Gradients]] | None = None  # from the results' end to the operands'
+
+    def grouped(self, operands: Sequence[Tensor]) -> list[list[Tensor]]:
+        rest = iter(operands)
+        return [[next(rest) for _ in range(count)] for count in self.counts]
+
+    def before(self, operands: list[Tensor]) -> list[Tensor]:
+        """What to compute the results from."""
+        if self.program.usage.is_always_whole:
+            return operands
+        places = [place for place, each in enumerate(operands) if each.requires_grad]
+        gated = dict(zip(places, _Operands.apply(self, places, *(operands[each] for each in places)), strict=True))
+        return [gated.get(place, each) for place, each in enumerate(operands)]
+
+    def after(self, results: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
+        return list(_Results.apply(self, *results, *operands))
+
+    def use_of(self, seeds: Gradients) -> Use:
+        positions = self.positions
+        skips = positions.packed is not None or positions.lengths is not None or positions.mask is not None
+        return self.program.usage.of(tuple([each is not None for each in seeds]), positions.steps, skips)
+
+    def replayed(self, operands: Sequence[Tensor], seeds: Gradients) -> Gradients:
+        """By the traced step in a loop, with the same noise."""
+        wants_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(self.positions.device.type, enabled=False):
+            aliases = [each.view_as(each) for each in operands]  # each gets its own gradient, even where two are one
+            results = self.program.run_in_loop(*self.grouped(aliases), positions=self.positions)
+        pairs = [
+            (result, seed.to(result.dtype))
+            for result, seed in zip(results, seeds, strict=True)
+            if seed is not None and result.requires_grad
+        ]
+        if not pairs:
+            return [None] * len(operands)
+        roots, given = zip(*pairs, strict=True)
+        sources = [each for each in aliases if each.requires_grad]
+        found = iter(torch.autograd.grad(roots, sources, given, create_graph=wants_graph, allow_unused=True))
+        return [next(found) if each.requires_grad else None for each in aliases]
+
+
+class _Results(torch.autograd.Function):
+    """Hands on the fused results. A backward pass that is differentiated or batched takes the loop instead."""
+
+    @staticmethod
+    def forward(context: Any, call: Backward, *tensors: Tensor) -> tuple[Tensor, ...]:
+        count = len(call.program.results)
+        context.call = call
+        context.save_for_backward(*tensors[count:])
+        context.set_materialize_grads(False)
+        return tuple(map(Tensor.detach, tensors[:count]))
+
+    @staticmethod
+    def backward(context: Any, *seeds: Tensor | None) -> Any:
+        call: Backward = context.call
+        is_batched = recording.is_transformed() or any(
+            each is not None and recording.is_batched(each) for each in seeds
+        )
+        call.pending, use = None, None if call.program.usage.is_always_whole else call.use_of(seeds)
+        if (torch.is_grad_enabled() or is_batched or (use and use.needs_loop)) and call.positions.steps > 0:
+            return None, *[None] * len(seeds), *call.replayed(context.saved_tensors, seeds)
+        if use and (use.idle or use.has_gaps):
+            call.pending = use, partial(call.replayed, context.saved_tensors if use.has_gaps else (), seeds)
+        return None, *seeds, *[None] * (len(context.needs_input_grad) - 1 - len(seeds))
+
+
+class _Operands(torch.autograd.Function):
+    """Drops the zeros of what is not used. Where 0 × inf may have spoilt the others, it takes those of the loop."""
+
+    @staticmethod
+    def forward(context: Any, call: Backward, places: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
+        context.call, context.places = call, places
+        context.set_materialize_grads(False)
+        return tuple(map(Tensor.detach, tensors))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> Any:
+        call: Backward = context.call
+        pending, call.pending = call.pending, None
+        if pending is None:
+            return None, None, *gradients
+        (use, replay), nodes = pending, call.program.operand_nodes
+        kept = [
+            None if nodes[place] in use.idle else each for place, each in zip(context.places, gradients, strict=True)
+        ]
+        if use.has_gaps and _has_nan([each for each in kept if each is not None]):
+            replayed = replay()
+            kept = [replayed[place] for place in context.places]
+        return None, None, *kept
+
+
+def _has_nan(tensors: list[Tensor]) -> bool:
+    """A GPU that records a graph cannot be asked."""
+    if not tensors or tensors[0].is_meta or recording.is_capturing(tensors[0].device):
+        return False
+    return bool(torch.stack([each.sum().to(tensors[0].device) for each in tensors]).isnan().any())

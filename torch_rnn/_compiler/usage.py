@@ -1,0 +1,57 @@
+"""Which nodes a backward pass reaches, when the loss uses only some of a scan's results."""
+
+import functools
+from typing import NamedTuple
+
+from torch_rnn._compiler.graph import Columns, Custom, Graph, Level, Node, Source, Weight, leaves_in
+
+
+class Use(NamedTuple):
+    idle: frozenset[Node]  # the arguments and the cell's tensors that get no gradient
+    has_gaps: bool  # in some step autograd would not visit a node, which the engine hands zeros
+    needs_loop: bool  # and such a node may make something else of zeros
+
+
+class Usage:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._outputs = graph, len(graph.outputs)
+        self._reach = [self._behind(each) for each in (*graph.outputs, *graph.next_states)]
+        self._states = [node for node in graph.nodes if isinstance(node, Source) and node.level == Level.STATE]
+        self._all = frozenset().union(*self._reach)
+        self.of = functools.lru_cache(64)(self._of)
+        alone = [tuple(each == index for each in range(len(self._reach))) for index in range(len(self._reach))]
+        uses = [self._of(each, steps, False) for each in alone if self._reach[each.index(True)] for steps in (1, 2)]
+        self.is_always_whole = not any(each.idle or each.has_gaps for each in uses)
+
+    def _behind(self, columns: Columns) -> frozenset[Node]:
+        graph, found = self._graph, set[Node]()
+        waiting = graph.nodes_in(columns)
+        while waiting:
+            if (node := waiting.pop()).differentiable and node not in found:
+                found.add(node)
+                waiting += graph.nodes_in(*node.operands[isinstance(node, Custom) :]) + graph.weights_of(node)
+                waiting += leaves_in((node.arguments, node.keywords), Weight) if isinstance(node, Weight) else []
+        return frozenset(found)
+
+    def _of(self, is_used: tuple[bool, ...], steps: int, skips: bool) -> Use:
+        """`is_used` has a flag for each output and each final state. With `skips`, a state may pass a step by."""
+        outputs = [each for each, flag in zip(self._reach[: self._outputs], is_used, strict=False) if flag]
+        carried = frozenset(index for index, flag in enumerate(is_used[self._outputs :]) if flag)
+        history: list[frozenset[int]] = []
+        reached, missed = set[Node](), set[Node]()
+        while len(history) < steps and carried not in history:  # from the last step back
+            history.append(carried)
+            live = frozenset().union(*outputs, *(self._reach[self._outputs + each] for each in carried))
+            reached, missed = reached | live, missed | (self._all - live)
+            carried = frozenset(node.index for node in self._states if node in live) | (carried if skips else set())
+        if len(history) < steps:  # the rest goes round in a circle
+            circle = history[history.index(carried) :]
+            carried = circle[(steps - len(history)) % len(circle)]
+        idle = {node for node in self._states if node.differentiable and node.index not in carried}
+        for node in self._graph.nodes:
+            is_slot = isinstance(node, Weight) and node.slot is not None and not self._graph.changes_weights
+            is_given = isinstance(node, Source) and node.level != Level.STATE
+            if (is_slot or is_given) and node.differentiable and node not in reached:
+                idle.add(node)
+        gaps = [node for node in missed if not isinstance(node, (Source, Weight))]
+        return Use(frozenset(idle), bool(gaps), any(isinstance(node, Custom) and not node.is_linear for node in gaps))

@@ -1,0 +1,162 @@
+"""Follows Python's own calls while a cell runs: for what its code reads, and for its side effects."""
+
+import contextlib
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from torch_rnn import _C
+from torch_rnn._compiler.code import is_machinery, is_users, summary_of, users_line
+from torch_rnn._compiler.graph import Refusal
+from torch_rnn._compiler.guards import Guards
+from torch_rnn._torch import recording
+
+# The compiled functions of these packages depend on their arguments alone, and change at most those. Any other might
+# read or do what no check can see.
+_WRITERS = {"builtins", "_operator", "_heapq", "_bisect", "_collections", "collections", "array", "_contextvars"}
+_PURE = _WRITERS | {"math", "cmath", "itertools", "_functools", "functools", "_abc", "_sre", "re", "_struct", "_string"}
+_PURE |= {"_weakref", "weakref", "_warnings", "_typing", "typing", "types", "unicodedata", "_json", "_statistics"}
+_PURE |= {"numpy", "optree", "torch", "torch_rnn"}
+_ALSO_PURE = {
+    *("acquire", "release", "locked", "_is_owned", "__enter__", "__exit__"),  # of locks
+    *("_getframe", "_getframemodulename", "exc_info", "intern"),
+}
+_EFFECTS = {"print", "open", "input", "breakpoint"}
+_GETTER = re.compile(r"_?(get|is_|are_)")
+_SETTER = re.compile(r"_?set_(?!grad_enabled|fwd_grad|autocast|multithreading|view_replay)")
+
+
+def _package_of(callee: Any) -> str:
+    owner = getattr(callee, "__self__", None)
+    kinds = () if owner is None else (owner if isinstance(owner, type) else type(owner)).__mro__
+    module = getattr(callee, "__module__", None) or next(
+        (each.__module__ for each in kinds if callee.__name__ in vars(each)), "builtins" if kinds else "torch"
+    )
+    return "numpy.random" if module.startswith("numpy.random") else str(module).partition(".")[0]
+
+
+class Watcher:
+    """A context for one step. It raises a `Refusal` before a side effect that could not be undone."""
+
+    def __init__(self, guards: Guards, *, hides_inference: bool = False) -> None:
+        """`hides_inference` says that the call is in inference mode, which no trace can be."""
+        self.guards, self.journal, self._hides_inference = guards, guards.journal, hides_inference
+        self.refusal: Refusal | None = None  # the first, which the cell may have caught
+        self.on_event: Callable[[FrameType, str], None] | None = None
+        self._hook: Any = types.SimpleNamespace(is_paused=True)  # outside `run`
+        self._import: FrameType | None = None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._hook.is_paused or self._import is not None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Operators run as they are, and Python's calls go unwatched."""
+        was_paused, self._hook.is_paused = self._hook.is_paused, True
+        try:
+            with recording.without_function_modes():
+                yield
+        finally:
+            self._hook.is_paused = was_paused
+
+    def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        frame = sys._getframe()
+        frame.f_trace_opcodes = self.journal.has_rivals  # Python 3.12 sends no such events unless one frame has asked
+        idle, self._hook = self._hook, _C.Hook(self._receive, self.journal.note)
+        try:
+            with self._hook:
+                results = step(*arguments)
+        finally:
+            self._hook = idle  # the garbage collector cannot see that the hook refers back to this
+        if self.refusal is not None:
+            raise self.refusal
+        return results
+
+    def _receive(self, frame: FrameType, event: str, callee: Any) -> list[Any] | None:
+        """Returns what the next instruction may write to."""
+        if self._import is not None:
+            if frame is self._import and event == "return":
+                self.journal.collect(keeps=False)
+                self.guards.watch_after_import()
+                self._import = None
+            return None
+        if event == "opcode":
+            return self._written_by_instruction(frame)
+        if event == "call" and frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            self._import = frame  # it is no part of a step, and must not be cut short
+            self.journal.collect()
+            return None
+        is_watched = not is_machinery(frame.f_globals.get("__name__"))
+        if self.refusal is None:  # or the cell is cleaning up
+            try:
+                self._examine(frame, event, callee, is_watched)
+            except Refusal as refusal:
+                refusal.where, self.refusal = refusal.where or users_line(), refusal
+                raise
+        if not (is_watched and self.journal.has_rivals):
+            return None
+        if event == "call" and any(summary_of(frame.f_code)[-2:]):
+            frame.f_trace, frame.f_trace_opcodes = _ignore, True  # Python 3.13 asks for both
+        return self._written_by_call(callee) if event == "c_call" else None
+
+    def _examine(self, frame: FrameType, event: str, callee: Any, is_watched: bool) -> None:
+        if self.on_event is not None:
+            self.on_event(frame, event)
+        if event == "call" and (wrapper := recording.wrapper_in(frame)):
+            raise Refusal(f"the cell runs under {wrapper}; apply that to the whole Scan instead")
+        if is_watched and event in ("call", "c_call"):
+            with self.paused():
+                self._enter(frame) if event == "call" else self._call_compiled(callee, is_users(frame.f_globals))
+
+    def _enter(self, frame: FrameType) -> None:
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        if module in ("queue", "ctypes", "subprocess"):
+            raise Refusal(f"the cell uses {module}, which must happen in every step")
+        if is_users(frame.f_globals) and not self.guards.reaches(code) and not str(module).startswith("namedtuple_"):
+            where = f"{code.co_filename}:{code.co_firstlineno}"
+            raise Refusal(f"the cell reaches {code.co_name} in a way that cannot be watched", where)
+        self.guards.watch_code(code, frame.f_globals)
+
+    def _call_compiled(self, callee: Any, is_users_call: bool) -> None:
+        name, package, owner = callee.__name__, _package_of(callee), getattr(callee, "__self__", None)
+        is_free = owner is None or isinstance(owner, types.ModuleType) or "pybind" in type(owner).__module__
+        is_free |= type(owner).__name__ == "PyCapsule"
+        if name == "is_inference_mode_enabled" and is_users_call and self._hides_inference:
+            raise Refusal("the cell asks for inference mode, which a trace cannot be in")
+        if package in ("torch", "_thread", "sys") and name not in _ALSO_PURE and is_free and _GETTER.match(name):
+            with contextlib.suppress(TypeError, RuntimeError):  # it takes arguments
+                if isinstance(callee(), (int, float, str, torch.dtype)):
+                    self.guards.watch_getter(callee)
+            return
+        is_pure = package in _PURE or (package in ("_thread", "sys") and name in _ALSO_PURE)
+        is_effect = name in _EFFECTS or (package == "torch" and is_free and _SETTER.match(name))
+        if not is_pure or is_effect or isinstance(owner, torch.Generator):
+            raise Refusal(f"the cell calls {name}, which must happen in every step")
+
+    def _written_by_instruction(self, frame: FrameType) -> list[Any] | None:
+        summary = summary_of(frame.f_code)
+        if frame.f_lasti in summary.stores:
+            return self.journal.views()
+        if frame.f_lasti not in summary.setter_calls:
+            return None
+        # Other threads may run as a call ends, so only the objects at hand are read.
+        views = [each for value in frame.f_locals.values() for each in (value, getattr(value, "__dict__", None))]
+        return list({id(each): each for each in views if self.journal.has(each)}.values())
+
+    def _written_by_call(self, callee: Any) -> list[Any] | None:
+        owner, package = getattr(callee, "__self__", None), _package_of(callee)
+        if self.journal.has(owner):
+            return [owner]
+        if package == "builtins" and callee.__name__ not in ("setattr", "delattr", "extend", "append", "clear", "pop"):
+            return None
+        return self.journal.views() if package in _WRITERS or package == "numpy" else None
+
+
+def _ignore(*_: Any) -> None:
+    return None
