@@ -17,7 +17,7 @@ from torch_rnn._compiler.evaluation import Evaluation, Weights
 from torch_rnn._compiler.graph import Columns, Level, Node, Opaque, Operand, Pointwise, Refusal, Source, Weight
 from torch_rnn._compiler.program import Program, Tokens
 from torch_rnn._compiler.stand_ins import has_values
-from torch_rnn._compiler.words import is_integer
+from torch_rnn._compiler.words import is_integer, word_of
 from torch_rnn._freezing import hooks_of
 from torch_rnn._loop import Positions
 from torch_rnn._plan_initial_state import initial_state_entries
@@ -59,7 +59,7 @@ class TorchShare:
         self._known = {node: each.detach().clone() for node, each in contexts.items()}
         # A call without tokens asks for all the weights, and computes all that depends on the context alone.
         evaluation, tokens, _ = self._before(likes, None)
-        outputs = [likes[0].new_empty(0, self._rows, len(each), dtype=program.dtype) for each in program.engine_outputs]
+        outputs = [likes[0].new_empty(0, self._rows, units, dtype=program.dtype) for units in program.step.output_units]
         self._after(evaluation, tokens, outputs)
         self._known = {node: each for node, each in evaluation.known.items() if node.level == Level.CONTEXT}
         self._weights.source = None
@@ -95,6 +95,7 @@ class TorchShare:
 
     def _after(self, evaluation: Evaluation, tokens: Tokens, outputs: list[Tensor]) -> list[Tensor]:
         program = self._program
+        outputs = program.outputs_from(outputs)
         if None in program.output_places:
             for index, node in program.given_to_torch:
                 evaluation.known[node] = tokens.take(outputs[index]).to(node.dtype)
@@ -139,13 +140,18 @@ class _Wiring:
         """Raises a `Refusal` that names the first thing that only torch can do."""
         self._program, self._evaluation, self._device = program, evaluation, device
         self._tables: dict[Hashable, int] = {}
-        self.entries: dict[str, Any] = {"sources": program.output_places}
-        for columns, place in zip(program.graph.outputs, program.output_places, strict=True):
+        self.entries: dict[str, Any] = {"sources": []}
+        for index, (columns, place) in enumerate(zip(program.graph.outputs, program.output_places, strict=True)):
             if place is None:
                 nodes = program.graph.nodes_in(columns)
                 if late := next((program.sorting.after[each] for each in nodes if each in program.sorting.after), None):
                     raise Refusal(f"torch computes {late.name} after the steps", late.where)
                 raise Refusal("torch computes an output from the input alone", nodes[0].where)
+            self.entries["sources"].append(program.output_starts[place])
+            if (words := program.step.output_words[place]) > 1:
+                self.entries[f"output.{index}.words"] = words
+        if program.assertions:
+            self.entries["faults"] = program.output_starts[len(program.engine_outputs) : -1]
         for index, columns in enumerate(program.step.inputs):
             for number, piece in enumerate(self._pieces(columns)):
                 self.entries[f"feed.{index}.{number}"] = piece
@@ -169,6 +175,12 @@ class _Wiring:
         if _is_input(node):
             return [[node.index, _NONE, _NONE, *units]]
         used = self._program.graph.nodes_in(*node.operands)
+        if isinstance(node, Pointwise) and len(used) == 1 and _is_input(whole := used[0]):
+            taken = [node.operands[0][unit] - whole.first for unit in units]
+            if node.operator is word_of:
+                return [[whole.index, _NONE, node.arguments["index"], *taken]]
+            if node.name == "_to_copy" and node.dtype == self._program.dtype:  # as any feed is converted
+                return [[whole.index, _NONE, _NONE, *taken]]
         if not (
             isinstance(node, Opaque) and node.name == "embedding" and len(used) == 1 and _is_input(keys := used[0])
         ):
@@ -199,7 +211,7 @@ class FrozenScan:
 
     def __init__(self, layer: Scan | Stack, example: Any, batch_size: int) -> None:
         scan, arguments = _traceable(layer, example)
-        compiled, slots = scan._compiled_for(arguments)
+        compiled, slots = scan._compiled_for(arguments, range(1, batch_size + 1))
         if isinstance(compiled, Refusal):
             raise ValueError(f"Plan: only a fused cell has a plan, and this one runs as a loop, because {compiled}")
         assert compiled.program is not None
@@ -229,7 +241,7 @@ class FrozenScan:
             "reverse": scan.reverse,
             "batch_first": scan.batch_first,
             "needs_state": False,
-            "needs_all_rows": rows > 1,
+            "needs_all_rows": (compiled.batch or rows) > 1,
         }
         for index, (node, take) in enumerate(program.takers):
             self.entries[f"weight.{index}"] = take(weights[node]).to(program.dtype)
@@ -244,6 +256,8 @@ class FrozenScan:
         self.examples = x, state, y
         self.entries |= _leaves("input", x, [(each.shape[2:], each.dtype) for each in arguments.inputs])
         self.entries |= _leaves("state", state, states) | _leaves("output", y, outputs)
+        for index, words in enumerate(program.step.state_words[: len(states)]):
+            self.entries |= {f"state.{index}.words": words} if words > 1 else {}
         if isinstance(layer, Scan) and hasattr(layer.cell, "initial_state"):
             self.entries |= initial_state_entries(layer.cell, arguments, batch_size, state)
 

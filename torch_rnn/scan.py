@@ -171,7 +171,7 @@ class Scan(nn.Module):
 
     def _trusted(self, arguments: Arguments, batches: range | None = None) -> tuple[Compiled | Refusal, list[Tensor]]:
         """A program that has been compared with the cell."""
-        signature, batch = arguments.signature(), batches or arguments.batch
+        signature, batch = arguments.signature(), arguments.batch if not batches else batches if batches[1:] else batches[0]
         found, slots = self._look_up(signature, batch if isinstance(batch, (int, range)) else ANY_BATCH)
         if isinstance(found, Refusal) and found.reason is DEPENDS_ON_BATCH and not isinstance(batch, (int, Tensor)):
             batch = batch[-1] if isinstance(batch, range) else int(batch)  # which makes a symbol a constant

@@ -10,6 +10,7 @@
 #include "ops/arguments.h"
 #include "ops/fused.h"
 #include "ops/run.h"
+#include "plan/words.h"
 
 namespace torch_rnn {
 namespace {
@@ -98,15 +99,39 @@ PlanJob Plan::Core::job_for(const char* title, const PlanCall& call, Tensors& fr
 }
 
 void Plan::Core::add_states(Tensors& list, int64_t rows) const {
-  for (const Leaf& leaf : signature.states) list.push_back(empty(signature.state_shape(leaf, rows), state_dtype()));
+  for (const Leaf& leaf : signature.states) {
+    for (int64_t word = 0; word < leaf.words; ++word)
+      list.push_back(empty(signature.state_shape(leaf, rows), state_dtype()));
+  }
+}
+
+void Plan::Core::write_states(at::TensorList given, at::TensorList held) const {
+  for (size_t index = 0, next = 0; index < given.size(); ++index) {
+    const int64_t words = signature.states[index].words;
+    for (int64_t word = 0; word < words; ++word)
+      held[next++].copy_(words == 1 ? given[index] : word_of(given[index], word));
+  }
+}
+
+void Plan::Core::read_states(at::TensorList held, bool to_show, Tensors& list) const {
+  for (const Leaf& leaf : signature.states) {
+    const at::ScalarType dtype = to_show ? widened(leaf.dtype) : leaf.dtype;
+    const bool is_ready = !to_show && held.front().scalar_type() == dtype;
+    list.push_back(leaf.words > 1 ? joined_words(held.slice(0, leaf.words), dtype)
+                   : is_ready     ? held.front()
+                                  : held.front().to(dtype, false, true));
+    held = held.slice(leaf.words);
+  }
 }
 
 void Plan::Core::write_initial_state(at::TensorList states) const {
-  for (size_t index = 0; index < states.size(); ++index) {
-    const Tensor& state = states[index];
-    initial_state.empty() ? state.zero_()
-                          : state.view({state.size(0), initial_state[index].size(1)}).copy_(initial_state[index]);
+  if (initial_state.empty()) {
+    for (const Tensor& state : states) state.zero_();
+    return;
   }
+  Tensors rows;
+  for (const Tensor& state : states) rows.push_back(state.unsqueeze(-1).flatten(1));
+  write_states(initial_state, rows);
 }
 
 void Plan::Core::run(const PlanJob& job, PlanWorkspace& workspace) const {

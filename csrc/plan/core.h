@@ -49,8 +49,12 @@ class Plan::Core {
   // Checks all but the states' values. The outputs are `call.out`, or else are made and put into `fresh`.
   PlanJob job_for(const char* title, const PlanCall& call, Tensors& fresh) const;
 
-  // Uninitialised.
+  // Uninitialised, and as the engine holds them: an integer state is a tensor for each of its words.
   void add_states(Tensors& list, int64_t rows) const;
+
+  // From the cell's states to the engine's, and back. `to_show` makes copies, in which 16-bit floats stay wide.
+  void write_states(at::TensorList given, at::TensorList held) const;
+  void read_states(at::TensorList held, bool to_show, Tensors& list) const;
 
   void write_initial_state(at::TensorList states) const;
 

@@ -203,10 +203,12 @@ Plan::Core::Core(EntryReader& reader, const Tensor& like, const PlanOptions& giv
   signature.states = read_leaves(reader, "state");
   signature.outputs = read_leaves(reader, "output");
   slices_ = std::max<int64_t>(signature.layers, 1);
-  const int64_t listed = std::ssize(signature.states);
+  std::vector<int64_t> units;  // of each tensor that holds a state
+  for (const Leaf& leaf : signature.states) units.insert(units.end(), leaf.words, leaf.units());
+  const int64_t listed = std::ssize(units);
   bool fits = signature.layers >= 0 && slices_ <= std::ssize(step.states) / listed;
   for (int64_t state = 0; fits && state < slices_ * listed; ++state)
-    fits = signature.states[state % listed].units() == description_->state_units(state);
+    fits = units[state % listed] == description_->state_units(state);
   EntryReader::require(fits, "step", "one with the states that are listed");
   initial_state = read_initial_state(reader, signature, like.device());
   if (!share_) wiring_.emplace(reader, step, signature, like);

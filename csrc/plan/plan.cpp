@@ -39,21 +39,23 @@ Tensors Plan::run(const PlanCall& call) const {
   constexpr const char* kTitle = "Plan.run";
   const PlanMode mode;
   const Core& core = *core_;
-  const std::vector<Leaf>& states = core.signature.states;
   TORCH_CHECK_VALUE(!call.hx.empty() || !core.needs_state, kTitle, ": hx must be given, since ", kUnknownStart);
   Tensors results;
-  results.reserve(core.signature.outputs.size() + states.size());  // so that the job's lists stay where they are
+  results.reserve(core.signature.outputs.size() +
+                  core.signature.states.size());  // so that the job's lists stay where they are
   PlanJob job = core.job_for(kTitle, call, results);
   TORCH_CHECK(!core.needs_all_rows || job.layout.rows == core.limits.batch_size, kTitle, ": input must have all ",
-              core.limits.batch_size, " rows (batch_size), since each has its own context, got ", job.layout.rows);
+              core.limits.batch_size,
+              " rows (batch_size), since each has its own context or the cell depends on their number, got ",
+              job.layout.rows);
   const bool takes_own = call.hx.empty() && !core.initial_state.empty();
   TORCH_CHECK_VALUE(!takes_own || core.initial_state[0].size(0) == 1 || job.layout.rows == core.limits.batch_size,
                     kTitle, ": hx must be given for fewer rows than batch_size, since the cell's initial_state ",
                     "depends on the row or on their number");
   results.insert(results.end(), call.out.begin(), call.out.end());
-  const size_t first = results.size();
-  core.add_states(results, job.layout.rows);
-  job.final = at::TensorList(results).slice(first);
+  Tensors final;
+  core.add_states(final, job.layout.rows);
+  job.final = final;
 
   // With resets a row is several runs, of which one may end before another starts, and none may give a final state.
   Tensors apart;
@@ -64,13 +66,10 @@ Tensors Plan::run(const PlanCall& call) const {
   }
   if (!from_zeros) job.initial = job.reset.defined() ? apart : job.final;
   if (takes_own) core.write_initial_state(job.initial);
-  for (size_t state = 0; state < call.hx.size(); ++state) job.initial[state].copy_(call.hx[state]);
+  core.write_states(call.hx, job.initial);
   PlanWorkspace workspace;
   core.run(job, workspace);
-  for (size_t index = 0; index < states.size(); ++index) {
-    Tensor& state = results[first + index];
-    if (state.scalar_type() != states[index].dtype) state = state.to(states[index].dtype);
-  }
+  core.read_states(final, false, results);
   return results;
 }
 
@@ -203,8 +202,7 @@ Tensors Stream::state() const {
   const Turn turn(own_->in_use);
   check_has_state(own_->has_state);
   Tensors copies;
-  for (const Leaf& leaf : own_->core->signature.states)
-    copies.push_back(own_->state[copies.size()].to(widened(leaf.dtype), false, true));
+  own_->core->read_states(own_->state, true, copies);
   return copies;
 }
 
@@ -212,7 +210,7 @@ void Stream::set_state(at::TensorList state) {
   const Turn turn(own_->in_use);
   const Plan::Core& core = *own_->core;
   core.signature.check_states(core.checker(kStreamTitle), "state", state, core.limits.batch_size);
-  for (size_t index = 0; index < state.size(); ++index) own_->state[index].copy_(state[index]);
+  core.write_states(state, own_->state);
   own_->has_state = true;
 }
 

@@ -75,6 +75,11 @@ std::vector<Leaf> read_leaves(EntryReader& reader, const std::string& name) {
   std::vector<Leaf> leaves;
   for (std::string each; each = c10::str(name, ".", leaves.size()), leaves.empty() || reader.has(each + ".path");) {
     leaves.push_back({reader.text(each + ".path"), reader.integers(each + ".shape"), reader.dtype(each + ".dtype")});
+    if (reader.has(each + ".words")) {
+      leaves.back().words = reader.integer(each + ".words");
+      EntryReader::require(leaves.back().words == words_in(leaves.back().dtype), each + ".words",
+                           "2 for int32 and 4 for int64");
+    }
     int64_t units = 1;
     for (const int64_t size : leaves.back().shape) {
       TORCH_CHECK_VALUE(size > 0 && size <= kMostUnits / units && leaves.back().shape.size() <= kMostAxes,

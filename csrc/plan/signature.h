@@ -15,6 +15,7 @@ struct Leaf {
   std::string path;            // after its argument's name in errors, such as "[1]"
   std::vector<int64_t> shape;  // of a row
   at::ScalarType dtype;
+  int64_t words = 1;  // how many of the step's states or outputs hold it; see plan/words.h
 
   int64_t units() const { return c10::multiply_integers(shape); }
 };
@@ -59,6 +60,9 @@ struct Signature {
   static at::DimVector sequence_shape(const Leaf& leaf, const InputLayout& layout);
   at::DimVector state_shape(const Leaf& leaf, int64_t rows) const;
 };
+
+// 1 unless it is int32 or int64.
+inline int64_t words_in(at::ScalarType dtype) { return dtype == at::kLong ? 4 : dtype == at::kInt ? 2 : 1; }
 
 // That in which a stream shows a state: 16-bit floats would lose what it holds.
 inline at::ScalarType widened(at::ScalarType dtype) { return c10::isReducedFloatingType(dtype) ? at::kFloat : dtype; }

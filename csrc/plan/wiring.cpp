@@ -1,5 +1,6 @@
 #include "plan/wiring.h"
 
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/tensor.h>
@@ -8,8 +9,12 @@
 
 #include <cstring>
 
+#include "plan/words.h"
+
 namespace torch_rnn {
 namespace {
+
+constexpr const char* kFault = "Plan: in a step of the cell an index is out of range, or an integer is divided by zero";
 
 int64_t bytes_of(at::ScalarType dtype) { return static_cast<int64_t>(c10::elementSize(dtype)); }
 
@@ -53,10 +58,17 @@ Wiring::Wiring(EntryReader& reader, const step::Step& step, const Signature& sig
   EntryReader::require(sources_.size() == signature.outputs.size(), "sources", "as long as the list of outputs");
   for (int64_t index = 0; index < std::ssize(sources_); ++index) {
     const Leaf& leaf = signature.outputs[index];
-    EntryReader::require(
-        is_below(sources_[index], std::ssize(outputs_)) && outputs_[sources_[index]].units == leaf.units(), "sources",
-        "outputs of the step that are as wide as the cell's");
+    for (int64_t word = 0; word < leaf.words; ++word) {
+      EntryReader::require(is_below(sources_[index], std::ssize(outputs_) - word) &&
+                               outputs_[sources_[index] + word].units == leaf.units(),
+                           "sources", "outputs of the step that are as wide as the cell's");
+    }
     if (leaf.dtype == dtype_) outputs_[sources_[index]].direct = index;
+  }
+  if (reader.has("faults")) faults_ = reader.integers("faults");
+  for (const int64_t fault : faults_) {
+    EntryReader::require(is_below(fault, std::ssize(outputs_)) && outputs_[fault].units == 1, "faults",
+                         "outputs of the step that have one unit");
   }
   for (Port& port : outputs_) stage(port);
 }
@@ -76,6 +88,9 @@ Wiring::Piece Wiring::read_piece(EntryReader& reader, const std::string& name) c
     require(is_below(piece.key, leaf.units()) && (leaf.dtype == at::kLong || leaf.dtype == at::kInt));
   } else if (has_table) {
     require(tables_[piece.table].size(0) == 1 || tables_[piece.table].size(0) == signature_.batch_size);
+  } else if (piece.key != kNone) {
+    const int64_t words = words_in(signature_.inputs[piece.input].dtype);
+    require(words > 1 && is_below(piece.key, words));
   }
   const int64_t width = has_table ? tables_[piece.table].size(1) : signature_.inputs[piece.input].units();
   for (int64_t place = 0; place < std::ssize(piece.units); ++place) {
@@ -117,6 +132,12 @@ void Wiring::fill(const char* title, const Piece& piece, const cpu::Sequences& s
     for (int64_t row = 0; row < sequences.rows; ++row) {
       if (!sequences.has_token(step, row)) continue;
       const char* const from = row_for(step, row);
+      if (table == nullptr && piece.key != kNone) {
+        for (int64_t place = 0; place < count; ++place)
+          c10::cast_and_store<float>(dtype_, to.at(step, row) + place * bytes_of(dtype_),
+                                     word_at(from + piece.units[place] * bytes, piece.key));
+        continue;
+      }
       const int64_t together = piece.is_range ? count : 1;
       for (int64_t place = 0; place < count; place += together)
         convert(from + piece.units[place] * bytes, dtype, to.at(step, row) + place * bytes_of(dtype_), dtype_,
@@ -146,12 +167,30 @@ void Wiring::bind(const char* title, const cpu::Sequences& sequences, c10::Array
 
 void Wiring::hand_over(const cpu::Sequences& sequences, c10::ArrayRef<cpu::Sequence> step_outputs,
                        c10::ArrayRef<cpu::Sequence> outputs) const {
+  const auto for_each_position = [&](const auto& visit) {
+    for (int64_t step = 0; step < sequences.steps; ++step) {
+      for (int64_t row = 0; row < sequences.rows; ++row) visit(step, row);
+    }
+  };
+  for (const int64_t fault : faults_) {
+    const cpu::Sequence& flags = step_outputs[fault];
+    for_each_position([&](int64_t step, int64_t row) {
+      TORCH_CHECK_INDEX(c10::fetch_and_cast<double>(flags.dtype, flags.at(step, row)) == 0, kFault);
+    });
+  }
   for (int64_t index = 0; index < std::ssize(sources_); ++index) {
     const Port& port = outputs_[sources_[index]];
-    const cpu::Sequence &from = step_outputs[sources_[index]], &to = outputs[index];
-    for (int64_t step = 0; step < sequences.steps && port.direct != index; ++step) {
-      for (int64_t row = 0; row < sequences.rows; ++row)
-        convert(from.at(step, row), from.dtype, to.at(step, row), to.dtype, port.units);
+    const cpu::Sequence& to = outputs[index];
+    const int64_t words = signature_.outputs[index].words;
+    for (int64_t word = 0; word < words && port.direct != index; ++word) {
+      const cpu::Sequence& from = step_outputs[sources_[index] + word];
+      for_each_position([&](int64_t step, int64_t row) {
+        if (words == 1) return convert(from.at(step, row), from.dtype, to.at(step, row), to.dtype, port.units);
+        for (int64_t unit = 0; unit < port.units; ++unit) {
+          const auto value = c10::fetch_and_cast<int64_t>(from.dtype, from.at(step, row) + unit * bytes_of(from.dtype));
+          set_word(to.at(step, row) + unit * bytes_of(to.dtype), word, static_cast<uint16_t>(value));
+        }
+      });
     }
   }
 }
@@ -163,7 +202,7 @@ Tensors Wiring::step_inputs_from(const Tensors& inputs, const Tensor& active, co
     for (const Piece& piece : port.pieces) {
       Tensor rows;
       if (piece.table == kNone) {
-        rows = inputs[piece.input];
+        rows = piece.key == kNone ? inputs[piece.input] : word_of(inputs[piece.input], piece.key);
       } else if (piece.input == kNone) {
         rows = tables_[piece.table].slice(0, 0, layout.rows).expand({layout.steps, layout.rows, -1});
       } else {
@@ -181,7 +220,11 @@ Tensors Wiring::step_inputs_from(const Tensors& inputs, const Tensor& active, co
 
 Tensors Wiring::outputs_from(const Tensors& step_outputs) const {
   Tensors outputs;
-  for (const int64_t source : sources_) outputs.push_back(step_outputs[source]);
+  for (const int64_t fault : faults_) at::_assert_async(step_outputs[fault].any().logical_not(), kFault);
+  for (const Leaf& leaf : signature_.outputs) {
+    const at::TensorList words = at::TensorList(step_outputs).slice(sources_[outputs.size()], leaf.words);
+    outputs.push_back(leaf.words == 1 ? words.front() : joined_words(words, leaf.dtype));
+  }
   return outputs;
 }
 

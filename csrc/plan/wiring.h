@@ -17,6 +17,7 @@ class Wiring {
   void bind(const char* title, const cpu::Sequences& sequences, c10::ArrayRef<cpu::Sequence> inputs,
             c10::ArrayRef<cpu::Sequence> outputs, char* staging, CallList<cpu::Sequence>& step_inputs,
             CallList<cpu::Sequence>& step_outputs) const;
+  // Raises if the step has found that the cell would have.
   void hand_over(const cpu::Sequences& sequences, c10::ArrayRef<cpu::Sequence> step_outputs,
                  c10::ArrayRef<cpu::Sequence> outputs) const;
 
@@ -30,7 +31,7 @@ class Wiring {
   static constexpr int64_t kNone = -1;
 
   // Some units of a row: the input's, or the table's for this row of the batch, or with both the table's row that one
-  // unit of the input names.
+  // unit of the input names. Without a table, a key other than `kNone` says which word of the input's integers.
   struct Piece {
     int64_t input, table, key;
     std::vector<int64_t> units;
@@ -57,7 +58,8 @@ class Wiring {
   const at::Device device_;
   Tensors tables_;  // [rows, units]
   std::vector<Port> inputs_, outputs_;
-  std::vector<int64_t> sources_;  // for each of the cell's outputs, the step's
+  std::vector<int64_t> sources_;  // for each of the cell's outputs, the step's, or the first of its words
+  std::vector<int64_t> faults_;   // outputs of the step that must be zero
   int64_t staging_bytes_ = 0;
 };
 

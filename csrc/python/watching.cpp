@@ -1,5 +1,6 @@
 // What tracing a cell in the caller's thread needs and Python cannot give: torch's thread-local state set aside, and a
 // hook into the interpreter that tells this thread's writes from those of others.
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/ThreadLocalState.h>
 
 #include <optional>
@@ -33,7 +34,8 @@ class PlainTorch {
   std::optional<at::ThreadLocalStateGuard> guard_;
 };
 
-// A context that takes the place of the thread's profile and trace functions.
+// From `start` to `stop` it takes the place of the thread's profile and trace functions. As a context it pauses them,
+// and torch's function modes too.
 //
 // on_event(frame, event, callee) gets "call", "return", "c_call", "c_return" and, from frames that ask for it,
 // "opcode". It may return views. Those are read last of all, and again first of all at the next event, and each that
@@ -41,23 +43,42 @@ class PlainTorch {
 // no other thread can.
 class Hook {
  public:
-  Hook(py::function on_event, py::function on_write) : on_event_(std::move(on_event)), on_write_(std::move(on_write)) {}
-
-  void enter() {
+  void start(py::object on_event, py::object on_write, bool wants_opcodes) {
+    on_event_ = std::move(on_event);
+    on_write_ = std::move(on_write);
     const PyThreadState* const thread = PyThreadState_Get();
     profiler_ = {thread->c_profilefunc, py::reinterpret_borrow<py::object>(thread->c_profileobj)};
     tracer_ = {thread->c_tracefunc, py::reinterpret_borrow<py::object>(thread->c_traceobj)};
     const py::capsule self(this);
     PyEval_SetProfile(receive<true>, self.ptr());
-    PyEval_SetTrace(receive<false>, self.ptr());
+    wants_opcodes ? PyEval_SetTrace(receive<false>, self.ptr()) : PyEval_SetTrace(nullptr, nullptr);
   }
 
-  void exit(const py::args& /*error*/) {
+  // It lets go of Python's objects, since the garbage collector cannot see them here.
+  void stop() {
     PyEval_SetProfile(profiler_.function, profiler_.object.ptr());
     PyEval_SetTrace(tracer_.function, tracer_.object.ptr());
+    on_event_ = on_write_ = profiler_.object = tracer_.object = py::object();
+    readings_.clear();
   }
 
-  bool is_paused = false;
+  void pause() {
+    pauses_.push_back(at::impl::PythonTorchFunctionTLS::get_disabled_state());
+    at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
+#if PY_VERSION_HEX >= 0x030B0000
+    PyThreadState_EnterTracing(PyThreadState_Get());  // the interpreter then runs at its full speed
+#endif
+  }
+
+  void resume(const py::args& /*error*/) {
+#if PY_VERSION_HEX >= 0x030B0000
+    PyThreadState_LeaveTracing(PyThreadState_Get());
+#endif
+    at::impl::PythonTorchFunctionTLS::set_disabled_state(pauses_.back());
+    pauses_.pop_back();
+  }
+
+  bool is_paused() const { return !on_event_ || !pauses_.empty(); }
 
  private:
   struct Installed {
@@ -82,7 +103,7 @@ class Hook {
   template <bool kIsProfiler>
   static int receive(PyObject* capsule, PyFrameObject* frame, int event, PyObject* argument) {
     Hook& hook = *static_cast<Hook*>(PyCapsule_GetPointer(capsule, nullptr));
-    if (hook.is_paused) return 0;
+    if (hook.is_paused()) return 0;
     const char* const name = kIsProfiler ? name_of(event) : event == PyTrace_OPCODE ? "opcode" : nullptr;
     try {
       hook.report_writes();
@@ -112,7 +133,8 @@ class Hook {
     }
   }
 
-  py::function on_event_, on_write_;
+  py::object on_event_, on_write_;
+  std::vector<at::impl::TorchFunctionDisabledState> pauses_;
   Installed profiler_, tracer_;
   std::vector<Reading> readings_;
 };
@@ -126,10 +148,12 @@ void bind_watching(py::module_& module) {
       .def("__enter__", &PlainTorch::enter)
       .def("__exit__", &PlainTorch::exit);
   py::class_<Hook>(module, "Hook")
-      .def(py::init<py::function, py::function>())
-      .def("__enter__", &Hook::enter)
-      .def("__exit__", &Hook::exit)
-      .def_readwrite("is_paused", &Hook::is_paused);
+      .def(py::init())
+      .def("start", &Hook::start)
+      .def("stop", &Hook::stop)
+      .def("__enter__", &Hook::pause)
+      .def("__exit__", &Hook::resume)
+      .def_property_readonly("is_paused", &Hook::is_paused);
 }
 
 }  // namespace torch_rnn

@@ -19,11 +19,13 @@ def is_users(names: dict[str, Any]) -> bool:
     return is_users_module(names.get("__name__") or "__main__")
 
 
+@functools.lru_cache(1024)
 def is_users_module(name: Any) -> bool:
     package = str(name).partition(".")[0]
     return package not in _LIBRARIES and (package == "__main__" or package not in sys.stdlib_module_names)
 
 
+@functools.lru_cache(1024)
 def is_machinery(module: Any) -> bool:
     return str(module).startswith(_MACHINERY)
 

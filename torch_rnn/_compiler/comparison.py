@@ -83,7 +83,7 @@ class _Arithmetic:
     def __call__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.watcher is None:
             return self._run(operator, args, kwargs)
-        with self.watcher.paused():
+        with self.watcher.paused:
             return self._run(operator, args, kwargs)
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

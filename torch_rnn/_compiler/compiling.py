@@ -134,10 +134,13 @@ class _Batches:
             hides_inference = self._hides_inference or torch.is_inference_mode_enabled()
             with isolated():
                 compiler = _Compiler(cell, self._signature, hides_inference, self._dtypes)
-                sizes = [batch] if isinstance(batch, int) else [batch[0], *sorted(self._probes), batch[-1]]
-                sizes = [each for each in sizes if isinstance(batch, int) or (each in batch and each < ANY_ROW)]
+                sizes = [batch] if isinstance(batch, int) else self._probes_in(batch)
                 known = self._served[batch] = all(self._serves_size(compiler, slots, each) for each in sizes)
         return known
+
+    def _probes_in(self, batches: range) -> list[int]:
+        last = [batches[-1]] * (batches[-1] <= _LARGEST_PROBE)
+        return [each for each in sorted({1, 2, *self._probes, *last}) if each in batches]
 
     def _serves_size(self, compiler: "_Compiler", slots: list[Tensor], batch: int) -> bool:
         if batch not in self._served:

@@ -91,7 +91,7 @@ class CustomFunctions:
     def _backward(self, context: Any, given: list[Tensor], sums: _SumsOverRows | None) -> tuple[Any, bool]:
         """Its results, and whether it is linear. Without `sums` it is of weights, and is not recorded."""
         tracer = self.tracer
-        with tracer.paused():
+        with tracer.paused:
             linearity = Linearity(given)
         outer = tracer.sum_over_rows, tracer.linearity, tracer.records, tracer.script
         tracer.sum_over_rows, tracer.linearity, tracer.records, tracer.script = sums, linearity, bool(sums), None
@@ -99,12 +99,12 @@ class CustomFunctions:
         with torch.set_grad_enabled(bool(sums)), contextlib.nullcontext() if recording.is_active(tracer) else tracer:
             shares = sys.call_tracing(context.apply, tuple(given))
         tracer.sum_over_rows, tracer.linearity, tracer.records, tracer.script = outer
-        with tracer.paused():
+        with tracer.paused:
             return shares, linearity.holds_for(shares)
 
     def _finish_function(self, arguments: list[Any], made: list[Tensor]) -> None:
         tracer = self.tracer
-        with tracer.paused():
+        with tracer.paused:
             nodes = [each.grad_fn for each in made if each.grad_fn not in tracer.finished_functions]
             context = next((each for each in reversed(nodes) if recording.function_of(each) is not None), None)
             if context is None:
@@ -121,7 +121,7 @@ class CustomFunctions:
         except Refusal as refusal:
             refusal.where = refusal.where or tracer.shadows.where
             raise
-        with tracer.paused():
+        with tracer.paused:
             for number, output in outputs.items():
                 tracer.separate(output)
                 tracer.give_shadow(output, shadows[number])
@@ -129,12 +129,12 @@ class CustomFunctions:
     def _of_weights(self, context: Any, arguments: list[Any], outputs: dict[int, Tensor]) -> None:
         """torch runs it once for each call, so its backward gets the sum of all steps' gradients."""
         function = recording.function_of(context)
-        with self.tracer.paused():
+        with self.tracer.paused:
             given = _zeros_for(outputs)
             self.tracer.let_change(given)
         if not self._backward(context, given, None)[1]:
             raise Refusal(f"the backward of {function.__name__} is not linear, so each step's weights need their own")
-        with self.tracer.paused():
+        with self.tracer.paused:
             self._add_weights(function, arguments, outputs)
 
     def _add_weights(self, function: Any, arguments: list[Any], outputs: dict[int, Tensor]) -> None:
@@ -155,7 +155,7 @@ class CustomFunctions:
         """Traces the function's backward for the gradient of one output."""
         tracer, shadows, output = self.tracer, self.tracer.shadows, outputs[number]
         name, where = recording.function_of(context).__name__, shadows.where
-        with tracer.paused():
+        with tracer.paused:
             value = tracer.rules.spread(tracer.meaning(output, False))
             rows = Rows(shadows.batch, [value.ids], name)
             meanings = [value, *(tracer.meaning(each, False) for each in arguments if isinstance(each, Tensor))]
@@ -171,7 +171,7 @@ class CustomFunctions:
         shares, is_linear = self._backward(context, given, sums)
         if not is_linear and len(outputs) > 1:
             raise Refusal(f"the backward of {name} has several gradients, and is not linear in them", where)
-        with tracer.paused():
+        with tracer.paused:
             inputs, columns = [], []
             for argument, share in zip(arguments, shares if isinstance(shares, tuple) else [shares], strict=False):
                 if share is None or not isinstance(argument, Tensor) or not argument.requires_grad:

@@ -20,6 +20,7 @@ class Step:
     phases: dict[str, list[str]]  # in words
     state_words: list[int]  # how many of the text's states each of the graph's takes
     output_words: list[int]  # the same of outputs
+    output_units: list[int]  # of each of the text's
     saved: int  # numbers for each token, without padding
 
 
@@ -305,5 +306,5 @@ class Writer:
         if not self.inputs:  # the engine takes the number of steps from its first input
             self.slice_of(Value("input", 1, 1, ()))
         saved = self.hidden + sum(value.units for value, _ in self.saved if value.kind in ("local", "state"))
-        counts = self.scheduler.pieces.state_words, self.scheduler.output_words
+        counts = self.scheduler.pieces.state_words, self.scheduler.output_words, [each.units for each in self.outputs]
         return Step("\n".join([*self.lines, *ends, "end"]), self.inputs, self.weights, words, *counts, saved)

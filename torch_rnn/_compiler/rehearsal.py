@@ -62,18 +62,18 @@ class Rehearsal(TorchFunctionMode):
         return outputs, states, places
 
     def handle(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.watcher.is_paused:
+        if self.paused.is_paused or self.watcher.importing:
             return operator(*args, **kwargs)
-        with self.paused():
+        with self.paused:
             result = steady(operator, recording.bind(operator, args, kwargs)) if is_random(operator) else None
             return operator(*args, **kwargs) if result is None else result
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if self.watcher.is_paused:
+        if self.paused.is_paused or self.watcher.importing:
             return function(*args, **kwargs)
         try:
-            with self.paused():
+            with self.paused:
                 self._before(function, name, args, kwargs)
                 if (answer := self._about_device(function, name, args, kwargs)) is not None:
                     return answer
@@ -82,7 +82,7 @@ class Rehearsal(TorchFunctionMode):
         except Refusal as refusal:
             refusal.where, self.watcher.refusal = refusal.where or users_line(), self.watcher.refusal or refusal
             raise
-        with self.paused():
+        with self.paused:
             if self.script is not None:
                 self.script.line(None, leaves_in(result, Tensor), is_result=True)
         return result

@@ -217,7 +217,7 @@ class Tracer(Rehearsal):
 
     def _one_hot(self, tensor: Tensor, num_classes: int = -1) -> Tensor | None:
         """torch's own reads the indices."""
-        with self.paused(), self._located():
+        with self.paused, self._located():
             if not self.has_rows(tensor) or num_classes <= 0:
                 return None
             result = torch.zeros(*tensor.shape, num_classes, dtype=torch.int64)
@@ -234,9 +234,9 @@ class Tracer(Rehearsal):
             raise
 
     def handle(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.watcher.is_paused:
+        if self.paused.is_paused or self.watcher.importing:
             return operator(*args, **kwargs)
-        with self.paused(), self._located():
+        with self.paused, self._located():
             args, kwargs = replace_in((args, kwargs), Tensor, self.stand_ins.of)
             results = (self._record if self.records else self._run_aside)(operator, args, kwargs)
             if self.linearity is not None:

@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -48,48 +48,33 @@ class Watcher:
         self.guards, self.journal, self._hides_inference = guards, guards.journal, hides_inference
         self.refusal: Refusal | None = None  # the first, which the cell may have caught
         self.on_event: Callable[[FrameType, str], None] | None = None
-        self._hook: Any = types.SimpleNamespace(is_paused=True)  # outside `run`
-        self._import: FrameType | None = None
-
-    @property
-    def is_paused(self) -> bool:
-        return self._hook.is_paused or self._import is not None
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Operators run as they are, and Python's calls go unwatched."""
-        was_paused, self._hook.is_paused = self._hook.is_paused, True
-        try:
-            with recording.without_function_modes():
-                yield
-        finally:
-            self._hook.is_paused = was_paused
+        self.paused = _C.Hook()  # a context in which operators run as they are, and Python's calls go unwatched
+        self.importing: FrameType | None = None  # an import is no part of a step, and must not be cut short
 
     def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        frame = sys._getframe()
-        frame.f_trace_opcodes = self.journal.has_rivals  # Python 3.12 sends no such events unless one frame has asked
-        idle, self._hook = self._hook, _C.Hook(self._receive, self.journal.note)
+        # Python 3.12 sends no events for instructions unless some frame has asked before.
+        sys._getframe().f_trace_opcodes = self.journal.has_rivals
         try:
-            with self._hook:
-                results = step(*arguments)
+            self.paused.start(self._receive, self.journal.note, self.journal.has_rivals)
+            results = step(*arguments)
         finally:
-            self._hook = idle  # the garbage collector cannot see that the hook refers back to this
+            self.paused.stop()
         if self.refusal is not None:
             raise self.refusal
         return results
 
     def _receive(self, frame: FrameType, event: str, callee: Any) -> list[Any] | None:
         """Returns what the next instruction may write to."""
-        if self._import is not None:
-            if frame is self._import and event == "return":
+        if self.importing is not None:
+            if frame is self.importing and event == "return":
                 self.journal.collect(keeps=False)
                 self.guards.watch_after_import()
-                self._import = None
+                self.importing = None
             return None
         if event == "opcode":
             return self._written_by_instruction(frame)
         if event == "call" and frame.f_code.co_filename == "<frozen importlib._bootstrap>":
-            self._import = frame  # it is no part of a step, and must not be cut short
+            self.importing = frame
             self.journal.collect()
             return None
         is_watched = not is_machinery(frame.f_globals.get("__name__"))
@@ -111,7 +96,7 @@ class Watcher:
         if event == "call" and (wrapper := recording.wrapper_in(frame)):
             raise Refusal(f"the cell runs under {wrapper}; apply that to the whole Scan instead")
         if is_watched and event in ("call", "c_call"):
-            with self.paused():
+            with self.paused:
                 self._enter(frame) if event == "call" else self._call_compiled(callee, is_users(frame.f_globals))
 
     def _enter(self, frame: FrameType) -> None:
