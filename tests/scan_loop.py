@@ -66,3 +66,23 @@ def assert_same_outcome(actual, expected, sources, tolerance=1e-10):
     assert [(each.shape, each.dtype) for each in actual] == [(each.shape, each.dtype) for each in expected]
     assert all(each.isfinite().all() for each in expected)
     assert_close([each.double() for each in actual], [each.double() for each in expected], tolerance)
+
+
+def plain_loop(cell, x, state, *context):
+    """With the very objects that it is given, and no copies."""
+    outputs = []
+    for t in range(len(tree_leaves(x)[0])):
+        y, state = cell(rows_of(x, t), state, *context)
+        outputs.append(y)
+    return tree_map(lambda *each: torch.stack(each), *outputs), state
+
+
+def assert_equal_trees(actual, expected, tolerance=0):
+    """In structure, shapes, dtypes and Python values too. The tolerance is for floats alone."""
+    assert tree_structure(actual) == tree_structure(expected)
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if torch.is_tensor(theirs):
+            allowed = tolerance * theirs.is_floating_point()
+            torch.testing.assert_close(ours, theirs, rtol=allowed, atol=allowed, equal_nan=True)
+        else:
+            assert (type(ours), ours) == (type(theirs), theirs)

@@ -12,7 +12,7 @@ import warnings
 
 import pytest
 import torch
-from scan_loop import tensors_in
+from scan_loop import plain_loop, tensors_in
 from support import assert_close
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
@@ -136,14 +136,6 @@ def numbers_for(dtype, choose, count):
 def tensor_for(dtype, choose, *shape):
     numbers = numbers_for(dtype, choose, math.prod(shape))
     return torch.tensor(numbers, dtype=torch.float64 if dtype.is_floating_point else torch.int64).to(dtype).view(shape)
-
-
-def plain_loop(cell, x, state):
-    outputs = []
-    for frame in zip(*x, strict=True):
-        y, state = cell(frame, state)
-        outputs.append(y)
-    return tree_map(lambda *each: torch.stack(each), *outputs), state
 
 
 def check(seed):

@@ -1,6 +1,5 @@
 """From a scan and an example of its arguments to the entries of a plan, which docs/deployment.md lists."""
 
-import copy
 import itertools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -112,8 +111,7 @@ def _with_outputs_in_engine(program: Program, device: torch.device) -> Program:
     """
     if None not in program.output_places or program.sorting.after:
         return program
-    graph = copy.copy(program.graph)
-    vars(graph).update({name: copy.copy(value) for name, value in vars(graph).items()})
+    graph = program.graph.copy()
     for index, (columns, like) in enumerate(zip(graph.outputs, program.results, strict=False)):
         if program.output_places[index] is None and not is_integer(like.dtype):
             node = Pointwise(

@@ -17,14 +17,17 @@ from torch_rnn._torch import recording
 if TYPE_CHECKING:
     from torch_rnn._compiler.program import Program
 
+_MANY_STEPS = 1000  # in place of a symbol
 Gradients = Sequence[Tensor | None]
 
 
 class Backward:
     """Of one call. Its *operands* are the inputs, the states, the contexts and the cell's tensors."""
 
-    def __init__(self, program: "Program", positions: Positions, *groups: list[Tensor]) -> None:
-        self.program, self.positions, self.counts = program, positions, list(map(len, groups))
+    def __init__(
+        self, program: "Program", positions: Positions, keywords: dict[str, Any], *groups: list[Tensor]
+    ) -> None:
+        self.program, self.positions, self.keywords, self.counts = program, positions, keywords, list(map(len, groups))
         self.pending: tuple[Use, Callable[[], Gradients]] | None = None  # from the results' end to the operands'
 
     def grouped(self, operands: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -45,14 +48,33 @@ class Backward:
     def use_of(self, seeds: Gradients) -> Use:
         positions = self.positions
         skips = positions.packed is not None or positions.lengths is not None or positions.mask is not None
-        return self.program.usage.of(tuple([each is not None for each in seeds]), positions.steps, skips)
+        steps = positions.steps if isinstance(positions.steps, int) else _MANY_STEPS
+        return self.program.usage.of(tuple([each is not None for each in seeds]), steps, skips)
 
     def replayed(self, operands: Sequence[Tensor], seeds: Gradients) -> Gradients:
         """By the traced step in a loop, with the same noise."""
-        wants_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(self.positions.device.type, enabled=False):
+        return self._again(partial(self.program.run_in_loop, positions=self.positions), operands, seeds)
+
+    def pruned(self, use: Use, operands: Sequence[Tensor], seeds: Gradients) -> Gradients:
+        """By a fused call that lacks the results which no gradient reaches."""
+        program = self.program.without(use.dead_results)
+        run = partial(program.run_fused, positions=self.positions, keywords=self.keywords)
+        return self.without_idle(use, self._again(run, operands, seeds))
+
+    def repaired(self, use: Use, operands: Sequence[Tensor], seeds: Gradients) -> Gradients:
+        if use.dead_results and not _has_nan(gradients := self.pruned(use, operands, seeds)):
+            return gradients
+        return self.replayed(operands, seeds)
+
+    def without_idle(self, use: Use, gradients: Gradients, places: Sequence[int] = ()) -> Gradients:
+        nodes = [self.program.operand_nodes[place] for place in places or range(len(gradients))]
+        return [None if node in use.idle else each for node, each in zip(nodes, gradients, strict=True)]
+
+    def _again(self, run: Callable[..., list[Tensor]], operands: Sequence[Tensor], seeds: Gradients) -> Gradients:
+        wants_graph, kind = torch.is_grad_enabled(), self.positions.device.type
+        with torch.enable_grad(), torch.autocast(kind, enabled=False):
             aliases = [each.view_as(each) for each in operands]  # each gets its own gradient, even where two are one
-            results = self.program.run_in_loop(*self.grouped(aliases), positions=self.positions)
+            results = run(*self.grouped(aliases))
         pairs = [
             (result, seed.to(result.dtype))
             for result, seed in zip(results, seeds, strict=True)
@@ -84,10 +106,14 @@ class _Results(torch.autograd.Function):
             each is not None and recording.is_batched(each) for each in seeds
         )
         call.pending, use = None, None if call.program.usage.is_always_whole else call.use_of(seeds)
-        if (torch.is_grad_enabled() or is_batched or (use and use.needs_loop)) and call.positions.steps > 0:
+        if use and any(each is not None and recording.is_fake(each) for each in seeds):  # a graph cannot look for NaN
+            if use.dead_results:
+                return None, *[None] * len(seeds), *call.pruned(use, context.saved_tensors, seeds)
+            use = use._replace(has_gaps=False)
+        elif (torch.is_grad_enabled() or is_batched or (use and use.needs_loop)) and call.positions.steps > 0:
             return None, *[None] * len(seeds), *call.replayed(context.saved_tensors, seeds)
         if use and (use.idle or use.has_gaps):
-            call.pending = use, partial(call.replayed, context.saved_tensors if use.has_gaps else (), seeds)
+            call.pending = use, partial(call.repaired, use, context.saved_tensors if use.has_gaps else (), seeds)
         return None, *seeds, *[None] * (len(context.needs_input_grad) - 1 - len(seeds))
 
 
@@ -106,18 +132,17 @@ class _Operands(torch.autograd.Function):
         pending, call.pending = call.pending, None
         if pending is None:
             return None, None, *gradients
-        (use, replay), nodes = pending, call.program.operand_nodes
-        kept = [
-            None if nodes[place] in use.idle else each for place, each in zip(context.places, gradients, strict=True)
-        ]
-        if use.has_gaps and _has_nan([each for each in kept if each is not None]):
-            replayed = replay()
-            kept = [replayed[place] for place in context.places]
+        use, repair = pending
+        kept = call.without_idle(use, gradients, context.places)
+        if use.has_gaps and call.positions.steps > 0 and _has_nan(kept):
+            repaired = repair()
+            kept = [repaired[place] for place in context.places]
         return None, None, *kept
 
 
-def _has_nan(tensors: list[Tensor]) -> bool:
+def _has_nan(gradients: Gradients) -> bool:
     """A GPU that records a graph cannot be asked."""
-    if not tensors or tensors[0].is_meta or recording.is_capturing(tensors[0].device):
+    sums = [each.sum() for each in gradients if each is not None]
+    if not sums or sums[0].is_meta or recording.is_capturing(sums[0].device):
         return False
-    return bool(torch.stack([each.sum().to(tensors[0].device) for each in tensors]).isnan().any())
+    return bool(torch.stack([each.to(sums[0].device) for each in sums]).isnan().any())

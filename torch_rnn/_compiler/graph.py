@@ -1,6 +1,7 @@
 """One step of a cell as a graph. It has no shapes, no views and no batch: a node is so many numbers for each row."""
 
 import bisect
+import copy
 import enum
 import functools
 import itertools
@@ -184,6 +185,25 @@ class Graph:
         self.nodes.append(node)
         self._firsts.append(node.first)
         return node
+
+    def copy(self) -> "Graph":
+        """With the same nodes, in lists of its own."""
+        twin = Graph()
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
+
+    def detached(self, columns: Columns) -> Node:
+        """Adds a node with these values and no gradient."""
+        node = Pointwise(
+            name="detach",
+            width=len(columns),
+            dtype=self.node_of(columns[0]).dtype,
+            operands=(columns,),
+            level=Level.CONTEXT,
+            operator=torch.ops.aten.detach.default,
+            arguments={"self": Operand(0)},
+        )
+        return self.add(node)
 
     def node_of(self, column: int) -> Node:
         return self.nodes[bisect.bisect_right(self._firsts, column) - 1]

@@ -333,7 +333,7 @@ class Guards:
             return self._inside_module(value) + self._inside_object(value)
         if is_users_module(kind.__module__) or isinstance(value, (types.SimpleNamespace, argparse.Namespace)):
             return self._inside_object(value)
-        if type(names) is not dict:
+        if type(names) is not dict or (not names and isinstance(value, _CONTAINERS)):
             return []
         if str(kind.__module__).startswith("torch.nn"):
             return [kind, names]

@@ -15,6 +15,7 @@ from torch_rnn._cell_calls import autocast_on
 from torch_rnn._compiler.backward import Backward
 from torch_rnn._compiler.evaluation import Evaluation, Selections, Take, Weights, taking, whole
 from torch_rnn._compiler.graph import Assertion, Graph, Level, Node, Refusal, Source, Weight, leaves_in
+from torch_rnn._compiler.isolation import isolated
 from torch_rnn._compiler.phases import Scheduler
 from torch_rnn._compiler.pieces import Pieces, Taken
 from torch_rnn._compiler.sorting import Sorting
@@ -91,7 +92,8 @@ class Program:
 
     def __init__(self, graph: Graph, results: Sequence[Tensor], is_autocast: bool, rowless: Sequence[int] = ()) -> None:
         self.graph, self.results, self.rowless, self.selections = graph, list(results), rowless, Selections(graph)
-        self.sorting = Sorting(graph)
+        self.sorting, self.is_autocast = Sorting(graph), is_autocast
+        self._pruned: dict[frozenset[int], Program] = {}
         dtype = self.sorting.engine_dtype()
         self.dtype = torch.float32 if is_autocast and dtype != torch.float64 else dtype
         self.engine_outputs, self.assertions = self.sorting.engine_outputs(), self.sorting.assertions
@@ -176,22 +178,43 @@ class Program:
             states.append(torch.zeros(positions.rows, like.numel(), dtype=like.dtype, device=device))
         cells = list(map(slots.__getitem__, self.slots))
         operands, backward = [*inputs, *states, *contexts, *cells], None
-        if torch.is_grad_enabled() and any(map(_requires_grad, operands)) and not recording.is_fake(inputs[0]):
-            backward = Backward(self, positions, inputs, states, contexts, cells)
+        if torch.is_grad_enabled() and any(map(_requires_grad, operands)) and self._needs_own_backward(inputs[0]):
+            backward = Backward(self, positions, keywords, inputs, states, contexts, cells)
             if (gated := backward.before(operands)) is not operands:
                 inputs, states, contexts, cells = backward.grouped(gated)
-        weights = Weights(self.graph, dict(zip(self.slots, cells, strict=True)), device)
-        if self.is_direct:
-            given = [inputs[each] for each in self.input_places]  # type: ignore[index]
-            results = self._run_engine(given, states, weights, positions, keywords)
-        else:
-            results = self._run_with_torch(inputs, states, contexts, weights, positions, keywords)
+        results = self.run_fused(inputs, states, contexts, cells, positions=positions, keywords=keywords)
         if backward is not None and any(map(_requires_grad, results)):
             results = backward.after(results, operands)
         results = list(map(_shaped, results, self.results, self.has_gradients))
         for index in () if positions.packed else self.rowless:
             results[index] = results[index].squeeze(1)
         return results
+
+    def _needs_own_backward(self, like: Tensor) -> bool:
+        """A compiled graph has no second derivatives, and an exported one no backward pass of its own."""
+        return not recording.is_fake(like) or not (self.usage.is_always_whole or torch.compiler.is_exporting())
+
+    def run_fused(self, *operands: list[Tensor], positions: Positions, keywords: dict[str, Any]) -> list[Tensor]:
+        """From flat inputs, states and contexts, and the cell's tensors, to flat results."""
+        inputs, states, contexts, cells = operands
+        weights = Weights(self.graph, dict(zip(self.slots, cells, strict=True)), positions.device)
+        if not self.is_direct:
+            return self._run_with_torch(inputs, states, contexts, weights, positions, keywords)
+        given = [inputs[each] for each in self.input_places]  # type: ignore[index]
+        return self._run_engine(given, states, weights, positions, keywords)
+
+    def without(self, dead: frozenset[int]) -> "Program":
+        """The same, with these outputs and next states detached."""
+        if dead not in self._pruned:
+            with isolated():
+                graph = self.graph.copy()
+                graph.assertions = []
+                for columns, first in ((graph.outputs, 0), (graph.next_states, len(graph.outputs))):
+                    for index in (each for each in range(len(columns)) if first + each in dead):
+                        if any(node.differentiable for node in graph.nodes_in(columns[index])):
+                            columns[index] = graph.detached(columns[index]).columns
+                self._pruned[dead] = Program(graph, self.results, self.is_autocast, self.rowless)
+        return self._pruned[dead]
 
     def outputs_from(self, given: Sequence[Tensor]) -> list[Tensor]:
         """From the step's outputs to `engine_outputs`. It raises where the cell would have."""

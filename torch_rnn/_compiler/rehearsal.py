@@ -13,6 +13,7 @@ from torch_rnn._compiler.contents import ARGUMENT
 from torch_rnn._compiler.graph import Refusal, leaves_in
 from torch_rnn._compiler.isolation import as_in_call
 from torch_rnn._compiler.journal import Place
+from torch_rnn._compiler.rules.elements import DIVISIONS
 from torch_rnn._compiler.script import Prompter, Writer
 from torch_rnn._compiler.stand_ins import StandIns
 from torch_rnn._compiler.steady_noise import is_random, steady
@@ -26,6 +27,18 @@ _KINDS_OF_DEVICE = {f"is_{kind}" for kind in ("cpu", "cuda", "meta", "mps", "xpu
 def stand_in(batch: int, shape: Sequence[int], dtype: torch.dtype, has_gradient: bool) -> Tensor:
     tensor = torch.full((batch, *shape), ARGUMENT if dtype.is_floating_point else 0, dtype=dtype)
     return tensor.requires_grad_(has_gradient).clone()  # a leaf could not be changed in place
+
+
+def on_stand_ins(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an operator whose values mean nothing. It draws no noise, and divides by no integer that is zero."""
+    name = recording.name_of(operator)
+    if is_random(operator):
+        if (result := steady(operator, recording.bind(operator, args, kwargs))) is None:
+            raise Refusal(f"{name} is not among the operations that are known to keep the rows of the batch apart")
+        return result
+    if name.removesuffix("_") in DIVISIONS and isinstance(args[1], Tensor):
+        args = args[0], torch.ones_like(args[1]), *args[2:]
+    return operator(*args, **kwargs)
 
 
 def unfused(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -65,8 +78,7 @@ class Rehearsal(TorchFunctionMode):
         if self.paused.is_paused or self.watcher.importing:
             return operator(*args, **kwargs)
         with self.paused:
-            result = steady(operator, recording.bind(operator, args, kwargs)) if is_random(operator) else None
-            return operator(*args, **kwargs) if result is None else result
+            return on_stand_ins(operator, args, kwargs)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")

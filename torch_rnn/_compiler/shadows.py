@@ -173,16 +173,7 @@ class Shadows:
             if isinstance(node, Weight):
                 twin: Node = self.weight(aten.detach.default, node, shape=node.shape)
             else:
-                arguments = {"self": Operand(0)}
-                twin = Pointwise(
-                    name="detach",
-                    width=node.width,
-                    dtype=node.dtype,
-                    operands=(node.columns,),
-                    operator=aten.detach.default,
-                    arguments=arguments,
-                )
-                self.add(twin)
+                twin = self.graph.detached(node.columns)
             twin.differentiable = False
             self._detached[node] = twin
         return self._detached[node]

@@ -12,12 +12,12 @@ from torch_rnn._compiler.code import users_line
 from torch_rnn._compiler.contents import UNINITIALISED, Contents
 from torch_rnn._compiler.graph import Columns, Constant, Level, Refusal, Source, Weight, leaves_in, replace_in
 from torch_rnn._compiler.linearity import Linearity
-from torch_rnn._compiler.rehearsal import Rehearsal, stand_in
+from torch_rnn._compiler.rehearsal import Rehearsal, on_stand_ins, stand_in
 from torch_rnn._compiler.rules import Rules
 from torch_rnn._compiler.script import Writer
 from torch_rnn._compiler.shadows import Rows, Shadow, Shadows
 from torch_rnn._compiler.stand_ins import StandIns, has_values
-from torch_rnn._compiler.steady_noise import is_random, steady
+from torch_rnn._compiler.steady_noise import is_random
 from torch_rnn._compiler.watcher import Watcher
 from torch_rnn._torch import recording
 from torch_rnn._torch.recording import name_of, storage_of
@@ -282,9 +282,7 @@ class Tracer(Rehearsal):
 
         if written:
             return self._record_change(operator, arguments, written)
-        result = steady(operator, arguments) if is_random(operator) else operator(*args, **kwargs)
-        if result is None and is_random(operator):
-            raise Refusal(f"{name} is not among the operations that are known to keep the rows of the batch apart")
+        result = on_stand_ins(operator, args, kwargs)
         results = leaves_in(result, Tensor)
         if "::" in name and any(map(self.has_rows, results)):  # other libraries may change one and not declare it
             raise Refusal(f"{name} returns its own argument, which it may have changed")

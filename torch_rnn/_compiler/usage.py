@@ -10,6 +10,7 @@ class Use(NamedTuple):
     idle: frozenset[Node]  # the arguments and the cell's tensors that get no gradient
     has_gaps: bool  # in some step autograd would not visit a node, which the engine hands zeros
     needs_loop: bool  # and such a node may make something else of zeros
+    dead_results: frozenset[int]  # the outputs and next states that no step's gradient reaches
 
 
 class Usage:
@@ -53,5 +54,9 @@ class Usage:
             is_given = isinstance(node, Source) and node.level != Level.STATE
             if (is_slot or is_given) and node.differentiable and node not in reached:
                 idle.add(node)
+        dead = {index for index, flag in enumerate(is_used[: self._outputs]) if not flag}
+        dead |= {self._outputs + node.index for node in self._states if not any(node.index in each for each in history)}
         gaps = [node for node in missed if not isinstance(node, (Source, Weight))]
-        return Use(frozenset(idle), bool(gaps), any(isinstance(node, Custom) and not node.is_linear for node in gaps))
+        needs_loop = any(isinstance(node, Custom) and not node.is_linear for node in gaps)
+        has_dead_nodes = any(node not in reached for node in gaps)
+        return Use(frozenset(idle), bool(gaps), needs_loop, frozenset(dead if has_dead_nodes else ()))
