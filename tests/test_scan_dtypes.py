@@ -73,7 +73,12 @@ CASES = {
         row(0.0),
         [1700000001, -1],
     ),
-    "the largest id": (lambda ids, n: twice(n.maximum(ids)), steps(MOST - 1, LEAST, MOST), row(0), [MOST - 1] * 2 + [MOST]),
+    "the largest id": (
+        lambda ids, n: twice(n.maximum(ids)),
+        steps(MOST - 1, LEAST, MOST),
+        row(0),
+        [MOST - 1] * 2 + [MOST],
+    ),
     "a large constant": (lambda x, h: (torch.where(h > x, MOST - 2, 1), h), steps(-1.0), row(0.0), [MOST - 2]),
     "int64 times": (
         lambda t, last: (t - last, t),
@@ -228,7 +233,9 @@ def test_a_stored_plan_takes_and_gives_large_integers_and_starts_from_the_cells_
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8], ids=str)
 def test_integer_division_is_exact_on_numbers_of_every_size(dtype):
     limits, bits = torch.iinfo(dtype), torch.iinfo(dtype).bits
-    a, b = (torch.randint(limits.min, limits.max, (40, 100), dtype=dtype) >> torch.randint(bits, (40, 100)) for _ in "ab")
+    a, b = (
+        torch.randint(limits.min, limits.max, (40, 100), dtype=dtype) >> torch.randint(bits, (40, 100)) for _ in "ab"
+    )
     a, b = a.to(dtype), b.to(dtype).masked_fill((b == 0) | (b == -1), limits.min)
     a[:10], a[10], a[11] = a[:10] // b[:10] * b[:10] - torch.arange(100) % 2, limits.min, limits.max
 
@@ -247,6 +254,7 @@ def test_integer_division_is_exact_on_numbers_of_every_size(dtype):
         (lambda a: (a + 1e-45).log(), 0.0, -103.279),
         (lambda a: a.log(), 1e-40, -92.103),
         (lambda a: a.exp().log(), -95.0, -95.0),
+        (lambda a: (a * 0.5 > 0) * 1.0, 1e-39, 1.0),
         (lambda a: a / (a + a), 1e-39, 0.5),
         (lambda a: torch.cat([a, a * 0], 1).softmax(1)[:, :1].log(), -95.0, -95.0),
     ],

@@ -71,7 +71,7 @@ class MixedCell(nn.Module):
         self.core, self.head = (nn.Parameter(torch.randn(WIDTH, WIDTH, dtype=smooth) / 2) for _ in range(2))
         self.is_steep, self.reads_old = choose.random() < 0.4, choose.random() < 0.3
         self.read_out = choose.choice(STEEP_HEADS if self.is_steep else HEADS)
-        self.python_value = choose.choice([None, None, 2, 0.5, True, "counts", "flips"])
+        self.python_value = choose.choice([None, None, 2, 0.5, True] * 3 + ["counts", "flips"])
         self.uses_batch = choose.choice([None] * 6 + ["squeezes", "divides", "branches"])
         del self.choose
 
@@ -144,7 +144,9 @@ def check(seed):
     cell, choose = MixedCell(seed), random.Random(-seed)
     layer, batch = torch_rnn.Scan(cell), choose.choice([1, 1, 2, 3])
     # The first call's data are compared with the cell, so only a later one can show what that would have hidden.
-    tame = tree_map(lambda each: torch.ones_like(each) if torch.is_tensor(each) else each, cell.example(choose, 1, batch))
+    tame = tree_map(
+        lambda each: torch.ones_like(each) if torch.is_tensor(each) else each, cell.example(choose, 1, batch)
+    )
     backend = torch_rnn.explain(layer, *tame)
     assert backend.backend == ("loop" if cell.python_value in ("counts", "flips") else "cpu"), backend
     for steps in (choose.randint(1, 2), 4):
@@ -156,7 +158,9 @@ def check(seed):
         assert forms[0] == forms[1]
         assert [each.dtype for each in tensors_in(actual)] == [each.dtype for each in tensors_in(expected)]
         exact = [[y[0], *final["exact"]] for y, final in (actual, expected)]
-        torch.testing.assert_close(*exact, rtol=0, atol=0, equal_nan=True)
+        for ours, theirs in zip(*exact, strict=True):  # a denormal that nothing magnifies may be flushed
+            least = torch.finfo(theirs.dtype).tiny if theirs.dtype in WIDE else 0
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=least, equal_nan=True)
         used = [choose.random() < 0.5, choose.random() < 0.5 and not cell.is_steep, choose.random() < 0.5]
         found = []
         for y, final in (actual, expected):

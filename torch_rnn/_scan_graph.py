@@ -57,7 +57,7 @@ def _key_for(layer: Any, given: tuple[Any, ...], _backend: str) -> tuple[str, se
     assert compiled.program is not None
     assert compiled.call is not None
     key = f"{compiled.digest} {len(_TRACED)}"
-    batch = compiled.batch or (arguments.batch if isinstance(arguments.batch, int) else ANY_BATCH)
+    batch = arguments.batch if isinstance(arguments.batch, int) else ANY_BATCH
     results = compiled.call.output_tree, compiled.call.state_tree, compiled.call.updates_state
     _TRACED[key] = _Traced(compiled.signature, batch, compiled.program, *results)
     return key, compiled.check.watched

@@ -171,19 +171,22 @@ class Scan(nn.Module):
 
     def _trusted(self, arguments: Arguments, batches: range | None = None) -> tuple[Compiled | Refusal, list[Tensor]]:
         """A program that has been compared with the cell."""
-        signature, batch = arguments.signature(), arguments.batch if not batches else batches if batches[1:] else batches[0]
-        found, slots = self._look_up(signature, batch if isinstance(batch, (int, range)) else ANY_BATCH)
-        if isinstance(found, Refusal) and found.reason is DEPENDS_ON_BATCH and not isinstance(batch, (int, Tensor)):
-            batch = batch[-1] if isinstance(batch, range) else int(batch)  # which makes a symbol a constant
+        signature, rows = arguments.signature(), arguments.batch
+        batch = (batches if batches[1:] else batches[0]) if batches else rows if isinstance(rows, int) else ANY_BATCH
+        found, slots = self._look_up(signature, batch)
+        is_too_wide = isinstance(batch, range) and isinstance(found, Refusal) and found.reason is DEPENDS_ON_BATCH
+        if is_too_wide and not is_jit_tracing():  # which could not tell its graph of the size
+            batch = batches[-1] if batches else int(rows)  # a symbol becomes a constant
+            arguments.batch = rows if batches else batch
             found, slots = self._look_up(signature, batch)
         if isinstance(found, Refusal):
             return found, slots
         if not found.is_compared or recording.users_operator_modes():
             keywords = self._keywords() if found.backend in _GPU_BACKENDS else {}
-            if (refusal := found.compare(self.cell, arguments, slots, keywords)) is not None:
+            if (refusal := found.compare(self.cell, arguments, slots, batch, keywords)) is not None:
                 return refusal, []
         if torch.compiler.is_exporting() and not is_jit_tracing():
-            opened = self._look_up(signature.opened(), found.batch or (batch if isinstance(batch, int) else ANY_BATCH))
+            opened = self._look_up(signature.opened(), batch)
             return opened if isinstance(opened[0], Compiled) else (found, slots)
         return found, slots
 

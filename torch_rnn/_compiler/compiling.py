@@ -31,6 +31,7 @@ from torch_rnn._torch import recording
 PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61)
 ANY_BATCH = range(2, sys.maxsize)  # what a symbol stands for, as in Dynamo
 _LARGEST_PROBE = 4096
+_SAMPLED_ROWS = 4  # where a program serves many sizes
 _FIELDS = """name width dtype operands arguments keywords shape constant epsilon draw slot index groups blocks matrix
 bias gain shift shares result common is_linear"""
 
@@ -88,7 +89,9 @@ class Compiled:
         assert self.batches is not None
         return slots is not None and not self.batches.serves(cell, slots, batch)
 
-    def compare(self, cell: Any, arguments: Arguments, slots: list[Tensor], keywords: dict[str, Any]) -> Refusal | None:
+    def compare(
+        self, cell: Any, arguments: Arguments, slots: list[Tensor], batch: int | range, keywords: dict[str, Any]
+    ) -> Refusal | None:
         """With the cell, on the call's own data. Without such data the next call that has them compares again."""
         assert self.program is not None
         assert self.call is not None
@@ -99,11 +102,8 @@ class Compiled:
             return None
         try:
             with isolated():
-                batch = self.batch or (int(arguments.states[0].shape[0]) if is_real else 0)
-                if is_real:
-                    sample = sample_of(arguments, batch)
-                else:
-                    sample = made_up_sample(self.signature, batch or self.batches.served())  # type: ignore[union-attr]
+                rows = batch if isinstance(batch, int) else batch[:_SAMPLED_ROWS][-1]
+                sample = sample_of(arguments, rows) if is_real else made_up_sample(self.signature, max(rows, 1))
                 if sample is not None:
                     comparison.run(self.program, self.call, self.notes, sample)
         except Refusal as refusal:
@@ -125,9 +125,6 @@ class _Batches:
         numbers = compiler.guards.integers() | compiler.integers_in_code
         numbers = {each for each in numbers if 1 < each <= _LARGEST_PROBE}
         self._probes = {max(numbers, default=1) + 1, *(numbers if second.reads_size else ())}
-
-    def served(self) -> int:
-        return self._scripts[0].batch
 
     def serves(self, cell: Any, slots: list[Tensor], batch: int | range) -> bool:
         if (known := self._served.get(batch)) is None:

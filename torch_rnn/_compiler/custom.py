@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import sys
 from types import FrameType
 from typing import Any
 
@@ -95,9 +94,9 @@ class CustomFunctions:
             linearity = Linearity(given)
         outer = tracer.sum_over_rows, tracer.linearity, tracer.records, tracer.script
         tracer.sum_over_rows, tracer.linearity, tracer.records, tracer.script = sums, linearity, bool(sums), None
-        # Gradients are on as for a second derivative. Python sends no events from within one, unless it is told to.
+        # Gradients are on as for a second derivative.
         with torch.set_grad_enabled(bool(sums)), contextlib.nullcontext() if recording.is_active(tracer) else tracer:
-            shares = sys.call_tracing(context.apply, tuple(given))
+            shares = tracer.watcher.call_from_event(context.apply, *given)
         tracer.sum_over_rows, tracer.linearity, tracer.records, tracer.script = outer
         with tracer.paused:
             return shares, linearity.holds_for(shares)

@@ -56,6 +56,10 @@ def _set_or_delete(owner: Any, name: str, value: Any) -> None:
     delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
 
 
+def _is_plain_attribute(owner: Any, name: str) -> bool:
+    return name.isidentifier() and not name.startswith("__") and not hasattr(getattr(type(owner), name, 0), "__get__")
+
+
 def _is_compiled(value: Any) -> bool:
     """Whether using it runs an extension's code without any event."""
     kind = type(value)
@@ -154,7 +158,7 @@ class Guards:
 
     def watch_getter(self, getter: Callable[[], Any]) -> None:
         """A compiled function that tells a setting."""
-        if self._is_new(id(getter), getter):
+        if self._is_new((id(getter), "called"), getter):
             self._passive.append(partial(getter))
 
     def _is_new(self, key: Any, value: Any) -> bool:
@@ -206,7 +210,7 @@ class Guards:
         return [
             self._watch_name(owner, name, not is_passive and (self._names[name] or not is_librarys))
             for name in list(names)
-            if (name in owner if isinstance(owner, dict) else name.isidentifier() and not hasattr(type(owner), name))
+            if (name in owner if isinstance(owner, dict) else _is_plain_attribute(owner, name))
         ]
 
     def _add_namespace(self, owner: Any, *, is_passive: bool = False, is_librarys: bool = False) -> list[Any]:

@@ -28,7 +28,7 @@ def steady(operator: Any, arguments: dict[str, Any]) -> Any:
         return first.argmax(-1, keepdim=True).repeat_interleave(given["num_samples"], -1)
     if kind == "native_dropout":
         rate = 0 if given["train"] is False else given["p"]
-        is_kept = _UNIFORM < 1 - rate
+        is_kept = 1 - rate > _UNIFORM
         return first * (1 / (1 - rate) if is_kept else 0), torch.full_like(first, is_kept, dtype=torch.bool)
     if kind == "rrelu_with_noise":
         slope = given["lower"] + (_UNIFORM if given["training"] else 0.5) * (given["upper"] - given["lower"])

@@ -63,6 +63,16 @@ class Watcher:
             raise self.refusal
         return results
 
+    def call_from_event(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Python sends no events from within one, unless it is told to."""
+
+        def call() -> Any:
+            with self.paused:  # Python 3.11 looks again whether to send them only as a pause ends
+                pass
+            return function(*arguments)
+
+        return sys.call_tracing(call, ())
+
     def _receive(self, frame: FrameType, event: str, callee: Any) -> list[Any] | None:
         """Returns what the next instruction may write to."""
         if self.importing is not None:
@@ -126,11 +136,12 @@ class Watcher:
 
     def _written_by_instruction(self, frame: FrameType) -> list[Any] | None:
         summary = summary_of(frame.f_code)
-        if frame.f_lasti in summary.stores:
+        is_setter_call = frame.f_lasti in summary.setter_calls
+        if frame.f_lasti in summary.stores or (is_setter_call and is_users(frame.f_globals)):
             return self.journal.views()
-        if frame.f_lasti not in summary.setter_calls:
+        if not is_setter_call:
             return None
-        # Other threads may run as a call ends, so only the objects at hand are read.
+        # Other threads may run as a call ends, so `Module.__setattr__` answers only for the objects at hand.
         views = [each for value in frame.f_locals.values() for each in (value, getattr(value, "__dict__", None))]
         return list({id(each): each for each in views if self.journal.has(each)}.values())
 

@@ -14,12 +14,17 @@ namespace {
 
 using step::Home, step::kBefore, step::kEach, step::Phase, step::Slice, step::When;
 
-// A logarithm, a power or a quotient makes an ordinary number of a denormal one, and a denormal constant is meant.
+// A logarithm, a power or a quotient makes an ordinary number of a denormal one, and a denormal constant is meant. A
+// comparison tells one from zero too, but that is no reason to let vanishing gradients slow a backward pass.
 template <class T>
-bool magnifies_denormals(const step::Step& step) {
-  const auto magnifies = [](const step::Instruction& each) {
-    return each.op == step::Op::kLog || each.op == step::Op::kPow ||
-           (each.op == step::Op::kDiv && each.arguments[1].kind != step::Argument::kConstant);
+bool magnifies_denormals(const step::Step& step, bool backward) {
+  const auto magnifies = [&](const step::Instruction& each) {
+    using enum step::Op;
+    const step::Op op = each.op;
+    const bool compares =
+        op == kLt || op == kLe || op == kEq || op == kNe || op == kSign || op == kFloor || op == kCeil;
+    return op == kLog || op == kPow || (op == kDiv && each.arguments[1].kind != step::Argument::kConstant) ||
+           (compares && !backward);
   };
   const auto is_denormal = [](double number) {
     return number != 0 && std::abs(number) < std::numeric_limits<T>::min();
@@ -56,7 +61,7 @@ class Planner {
     }
     layout_.program.backward ? find_last_products() : fuse_products();
     estimate_work();
-    layout_.keeps_denormals = magnifies_denormals<T>(*layout_.step);
+    layout_.keeps_denormals = magnifies_denormals<T>(*layout_.step, layout_.program.backward);
     return std::move(layout_);
   }
 
