@@ -160,7 +160,7 @@ UNFUSED = {
     "apply reads": lambda: Wrapping(lambda h: h + h.detach().clone().apply_(abs)),
     "a new leaf": lambda: Wrapping(lambda h: h + h.detach().requires_grad_()),
     "requires_grad_": lambda: Wrapping(lambda h: h + nn.Parameter(h.detach()).view(-1, 4)),
-    "calls get_state": lambda: Wrapping(with_the_same_noise),
+    "calls set_state": lambda: Wrapping(with_the_same_noise),
     "returns its own argument": lambda: Wrapping(lambda h: h + torch.ops.sly.double(h.detach().clone())),
     "called for its effect": lambda: Wrapping(lambda h: torch.ops.sly.log(torch.ones(1)) or h),
     "changes 'calls'": Counting,

@@ -199,6 +199,20 @@ def test_a_first_state_of_another_dtype_is_converted_only_if_no_step_can_tell():
         assert Scan(lambda x, h: h * 2 + x)(x, row(100).char())[1].item() == -110.75
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_outputs_have_the_dtype_that_stacking_the_steps_gives(count):
+    layer, arguments = Scan(lambda x, h: (h, h + x), backend="cpu"), (torch.ones(count, 1).double(), torch.ones(1))
+    assert_equal_trees(layer(*arguments), plain_loop(layer.cell, *arguments))
+
+
+@pytest.mark.parametrize("number", [300, -1, 2**40, 0.5, True])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32], ids=str)
+def test_a_number_outside_an_integers_dtype_means_what_it_means_to_torch(dtype, number):
+    layer = Scan(lambda _, n: ((n < number, n == number, n + number, n * number), n), backend="cpu")
+    arguments = steps(0), row(0, 1, 44, 255).to(dtype)
+    assert_equal_trees(layer(*arguments), plain_loop(layer.cell, *arguments))
+
+
 class Counting(nn.GRUCell):
     def forward(self, x, state):
         h = super().forward(x, state[0])

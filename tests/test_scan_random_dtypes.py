@@ -89,7 +89,8 @@ class MixedCell(nn.Module):
         dtype, kind = self.dtypes[a], choose.random()
         number = numbers_for(dtype, choose, 1)[0]
         if kind < 0.1:
-            self.add(lambda a, compare=choose.choice(COMPARISONS): compare(a, number), a)
+            compare = choose.choice(COMPARISONS)
+            self.add(lambda a: compare(a, number), a)
         elif kind < 0.2:
             value = 2.7 if dtype in INTEGERS else -999.9
             self.add(lambda a, b: a.masked_fill(b > 0, value), a, self.value())

@@ -309,6 +309,17 @@ def test_an_attribute_that_a_namespace_gains_takes_effect():
     assert_same(layer)
 
 
+def test_a_cached_function_is_followed_when_its_cache_is_cleared(monkeypatch):
+    slope = functools.cache(lambda: SLOPE)
+    layer = Scan(Wrapping(lambda h: h * slope()), backend="cpu")
+    slope()
+    for value in (1.0, 2.0):
+        monkeypatch.setitem(globals(), "SLOPE", value)
+        assert_same(layer)
+        slope.cache_clear()
+        assert_same(layer)
+
+
 ABSOLUTE = ctypes.CDLL(None).abs
 
 
@@ -316,6 +327,7 @@ ABSOLUTE = ctypes.CDLL(None).abs
     ("function", "reason"),
     [
         (lambda h: h * ABSOLUTE(-2), "'ABSOLUTE', a compiled"),
+        (lambda h: h * (1 + torch.ones(1)._version), "reads a ._version"),
         (lambda h: h * eval("2"), "in a way that cannot be watched"),
         (lambda h: h * (__import__("os").getpid() > 0), "calls getpid"),
     ],

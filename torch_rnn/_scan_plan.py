@@ -209,7 +209,7 @@ class FrozenScan:
 
     def __init__(self, layer: Scan | Stack, example: Any, batch_size: int) -> None:
         scan, arguments = _traceable(layer, example)
-        compiled, slots = scan._compiled_for(arguments, range(1, batch_size + 1))
+        compiled, slots = scan._compiled_for(arguments, batches := range(1, batch_size + 1))
         if isinstance(compiled, Refusal):
             raise ValueError(f"Plan: only a fused cell has a plan, and this one runs as a loop, because {compiled}")
         assert compiled.program is not None
@@ -239,7 +239,7 @@ class FrozenScan:
             "reverse": scan.reverse,
             "batch_first": scan.batch_first,
             "needs_state": False,
-            "needs_all_rows": (compiled.batch or rows) > 1,
+            "needs_all_rows": rows > 1 or (batch_size > 1 and not compiled.serves(scan.cell, slots, batches)),
         }
         for index, (node, take) in enumerate(program.takers):
             self.entries[f"weight.{index}"] = take(weights[node]).to(program.dtype)

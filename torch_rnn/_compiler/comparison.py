@@ -170,7 +170,7 @@ class Comparison:
         if [each.shape for each in ours] != [each.shape for each in theirs]:
             raise _differ("shapes", time)
         for index, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
-            if time > 0 and mine.dtype != other.dtype:  # the first state's may be narrower
+            if mine.dtype != other.dtype:
                 if self.signature.autocast is None or mine.is_cpu or not other.is_floating_point():
                     raise _differ("dtypes", time)
                 self.program.results[index] = self.program.results[index].to(other.dtype)  # CUDA has its own rules
@@ -178,12 +178,12 @@ class Comparison:
         for index in range(len(ours), len(ours_all)):  # an infinite slope makes NaN of all that it meets
             theirs_all[index] = theirs_all[index].nan_to_num(torch.nan, torch.nan, torch.nan)
         excess = [_distance(a, b) - _rounding(b) for a, b in zip(ours_all, theirs_all, strict=True)]
-        for trial in range(_TRIALS + 1):
-            if (index := next((index for index, each in enumerate(excess) if (each > 0).any()), None)) is None:
-                return ours
-            if trial < _TRIALS:
-                excess = self._excused(excess, theirs_all, arguments, sources, 2 ** (1 + 3 * trial / _TRIALS))
-        raise _differ("values" if index < len(ours) else "gradients", time)  # type: ignore[operator]
+        trials = iter(range(_TRIALS))
+        while any(differs := [bool((each > 0).any()) for each in excess]):
+            if (trial := next(trials, None)) is None:
+                raise _differ("values" if any(differs[: len(ours)]) else "gradients", time)
+            excess = self._excused(excess, theirs_all, arguments, sources, 2 ** (1 + 3 * trial / _TRIALS))
+        return ours
 
     def _excused(self, excess: list[Tensor], theirs: list[Tensor], arguments: Any, sources: Any, units: float) -> Any:
         self.arithmetic.units = units

@@ -86,8 +86,10 @@ class Compiled:
         """Whether the cell may do something else for this size, or for one of these, than it did in the trace."""
         if self.refusal is not None:
             return batch != 0 and (self.refusal.reason is DEPENDS_ON_BATCH or (self.reads_batch and batch == 1))
-        assert self.batches is not None
-        return slots is not None and not self.batches.serves(cell, slots, batch)
+        return slots is not None and not self.serves(cell, slots, batch)
+
+    def serves(self, cell: Any, slots: list[Tensor], batch: int | range) -> bool:
+        return batch == self.batch if self.batches is None else self.batches.serves(cell, slots, batch)
 
     def compare(
         self, cell: Any, arguments: Arguments, slots: list[Tensor], batch: int | range, keywords: dict[str, Any]
@@ -156,6 +158,7 @@ class _Compiler:
         self.cell, self.signature, self.hides_inference = cell, signature, hides_inference
         self.guards, self.stand_ins = Guards(cell, signature.constants), StandIns(signature.device, signature.is_open)
         self.state_dtypes = state_dtypes or [dtype for kind, _, dtype, _ in signature.rows if kind == "STATE"]
+        self.first_dtypes: list[torch.dtype] = []  # of the first step's results, if later ones differ
         self.reads_batch = False
 
     @property
@@ -238,7 +241,7 @@ class _Compiler:
         trace = self.trace(batch, is_exact)
         if (dtypes := self._next_dtypes(trace)) != self.state_dtypes:
             self._check_widening(trace.graph, dtypes)
-            self.state_dtypes = dtypes
+            self.state_dtypes, self.first_dtypes = dtypes, [each.dtype for each in trace.results]
             if self._next_dtypes(trace := self.trace(batch, is_exact)) != dtypes:
                 raise Refusal("the dtypes of the state keep changing from step to step")
         if trace.notes:
@@ -346,6 +349,7 @@ def compile_cell(cell: Any, signature: Signature, batch: int | None) -> Compiled
             if compiler.guards.obstacle:
                 raise compiler.guards.obstacle
             program = Program(trace.graph, trace.results, signature.autocast is not None, trace.rowless)
+            program.start_with(compiler.first_dtypes)
             found |= {"program": program, "call": trace.call, "notes": trace.notes}
         except (Refusal, Exception) as error:
             refusal = error if isinstance(error, Refusal) else _as_refusal(error, batch)

@@ -74,7 +74,7 @@ class _SumsOverRows:
 
 
 class CustomFunctions:
-    """It gets the watcher's events. `apply` is a C function under any name, so it is known by its effect on autograd."""
+    """It gets the watcher's events. `apply` may have any name, so it is known by its effect on autograd."""
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer

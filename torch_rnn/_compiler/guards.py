@@ -100,6 +100,7 @@ class Guards:
         self._namespaces: list[_Namespace] = []
         self._names: dict[str, bool] = {"__call__": False}  # each with whether the user's code has it
         self._functions: dict[int, list[Any]] = {}  # by the id of their code, or of code that is nested in it
+        self._cached_functions: list[Any] = []
         self._compiled: dict[str, str] = {}  # the kinds of what cannot be watched, by the names that hold them
         self._slots: dict[int, int] = {}  # by the tensor's id
         self._places: list[int] = []  # of each slot, among the entries
@@ -138,7 +139,7 @@ class Guards:
         return id(code) in self._functions
 
     def watch_code(self, code: types.CodeType, names: dict[str, Any]) -> None:
-        """Code that runs: the globals that it uses, the modules that it imports, and the attributes that it may take."""
+        """Of code that runs: its globals, the modules that it imports, and the attributes that it may take."""
         if not self._is_new((id(names), id(code), len(sys.modules)), (names, code)):  # it may have imported one since
             return
         self.ran[id(code)], summary, is_deep = code, summary_of(code), is_users(names)
@@ -341,6 +342,9 @@ class Guards:
             return []
         if str(kind.__module__).startswith("torch.nn"):
             return [kind, names]
+        if "__wrapped__" in names and hasattr(value, "cache_info"):  # which may hide that the function ran
+            self._passive.append(partial(_cache_size, value))
+            self._cached_functions.append(names["__wrapped__"])
         is_cache = str(kind.__module__).startswith(("logging", "torch_rnn"))
         return [kind, names.get("__wrapped__"), *self._add_namespace(names, is_passive=is_cache)]
 
@@ -382,6 +386,9 @@ class Guards:
 
     def frozen(self, ignored: Sequence[Place] = ()) -> "Check":
         """Call it in the caller's own state of torch. `ignored` may hold anything."""
+        for function in self._cached_functions:
+            if isinstance(function, types.FunctionType):
+                self.watch_code(function.__code__, function.__globals__)
         places, start = set(), 0
         for view, length in zip(self._views, self._lengths, strict=True):
             for owner, name in ignored:
@@ -403,9 +410,15 @@ class Guards:
                 yield partial(len, owner) if is_passive else partial(absent.isdisjoint, owner)
 
 
+def _cache_size(function: Any) -> int:
+    return int(function.cache_info().currsize)
+
+
 def _write_bytes(buffer: Any, contents: bytes) -> None:
-    if isinstance(buffer, (bytearray, array.array)):  # which may have grown
-        buffer[:] = contents if isinstance(buffer, bytearray) else array.array(buffer.typecode, contents)
+    if isinstance(buffer, bytearray):  # these two may have grown
+        buffer[:] = contents
+    elif isinstance(buffer, array.array):
+        buffer[:] = array.array(buffer.typecode, contents)
     else:
         memoryview(buffer).cast("B")[:] = contents
 

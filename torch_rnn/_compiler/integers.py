@@ -103,7 +103,7 @@ class Integer:
 
     @staticmethod
     def of_float(x: Expr, dtype: torch.dtype) -> "Integer":
-        """Past the range, as x86 converts: to the least int32 or int64, of which a narrower dtype keeps the last bits."""
+        """Past the range, as x86 converts: to the least int32 or int64, whose last bits a narrower dtype keeps."""
         low, high = limits_of(torch.int64 if dtype in (torch.int64, torch.uint8) else torch.int32)
         whole = (x.abs() < -low).where(x.trunc(), low)
         return Integer(x.pool, _carried([whole], _count_for(low, high)), low, high).to(dtype)
@@ -248,7 +248,7 @@ class Integer:
 
     def largest(self, maximum: Callable[[Expr], Expr], repeated: Callable[[Expr], Expr]) -> tuple["Integer", Expr]:
         """The maximum of each group, and which units have it. `repeated` gives each unit its group's number."""
-        words, is_alive = [], self.pool.of(1)
+        words, is_alive = list[Expr](), self.pool.of(1)
         for word in map(self.pool.of, reversed(self.words)):
             words.insert(0, maximum(is_alive.where(word, -math.inf)))
             is_alive = is_alive * word.eq(repeated(words[0]))

@@ -65,7 +65,7 @@ def _whole(words: Sequence[Tensor], counts: list[int], dtypes: list[torch.dtype]
 
 
 def _with_assertion(assertion: Assertion, flags: Tensor, result: Tensor) -> Tensor:
-    """Raises if any flag is set. ONNX has no such operator, so there `result` comes to depend on a look-up that fails."""
+    """Raises if any flag is set. ONNX has no assertion, so there `result` comes to depend on a look-up that fails."""
     if is_exporting_to_onnx():
         return result + result.new_zeros(1).index_select(0, flags.float().sum().clamp(max=1).long().reshape(1))
     if not flags.is_cpu or recording.is_fake(flags):
@@ -93,6 +93,7 @@ class Program:
     def __init__(self, graph: Graph, results: Sequence[Tensor], is_autocast: bool, rowless: Sequence[int] = ()) -> None:
         self.graph, self.results, self.rowless, self.selections = graph, list(results), rowless, Selections(graph)
         self.sorting, self.is_autocast = Sorting(graph), is_autocast
+        self._only_results: list[Tensor] = []  # of a call with one step, if they differ
         self._pruned: dict[frozenset[int], Program] = {}
         dtype = self.sorting.engine_dtype()
         self.dtype = torch.float32 if is_autocast and dtype != torch.float64 else dtype
@@ -131,6 +132,12 @@ class Program:
         order = Level.INPUT, Level.STATE, Level.CONTEXT
         sources = sorted(self.sources, key=lambda node: (order.index(node.level), node.index))
         return [*sources, *(node for node in self.graph.nodes if isinstance(node, Weight) and node.slot is not None)]
+
+    def start_with(self, dtypes: Sequence[torch.dtype]) -> None:
+        """Those of the first step's results, if the first state has other dtypes than the next."""
+        self._only_results = [each.to(dtype) for each, dtype in zip(self.results, dtypes, strict=False)]
+        for index, dtype in enumerate(dtypes[: len(self.graph.outputs)]):  # as torch.stack joins them
+            self.results[index] = self.results[index].to(torch.promote_types(self.results[index].dtype, dtype))
 
     def backend_on(self, device: torch.device) -> str:
         """Has the engine read the step, and on a GPU try it."""
@@ -185,7 +192,8 @@ class Program:
         results = self.run_fused(inputs, states, contexts, cells, positions=positions, keywords=keywords)
         if backward is not None and any(map(_requires_grad, results)):
             results = backward.after(results, operands)
-        results = list(map(_shaped, results, self.results, self.has_gradients))
+        is_only_step = self._only_results and type(positions.steps) is int and positions.steps == 1
+        results = list(map(_shaped, results, self._only_results if is_only_step else self.results, self.has_gradients))
         for index in () if positions.packed else self.rowless:
             results[index] = results[index].squeeze(1)
         return results

@@ -21,7 +21,7 @@ from torch_rnn._compiler.watcher import Watcher
 from torch_rnn._library import LAYER_OPERATORS, STEP_OPERATORS
 from torch_rnn._torch import recording
 
-_KINDS_OF_DEVICE = {f"is_{kind}" for kind in ("cpu", "cuda", "meta", "mps", "xpu", "xla")}
+KINDS_OF_DEVICE = {f"is_{kind}" for kind in ("cpu", "cuda", "meta", "mps", "xpu", "xla")}
 
 
 def stand_in(batch: int, shape: Sequence[int], dtype: torch.dtype, has_gradient: bool) -> Tensor:
@@ -112,7 +112,7 @@ class Rehearsal(TorchFunctionMode):
     def _about_device(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """The answer that the call's own tensor would give, or None to another question."""
         name = function.__self__.__name__ if name == "__get__" else name
-        if name not in ("device", "get_device", "type", *_KINDS_OF_DEVICE) or len(args) != 1 or kwargs:
+        if name not in ("device", "get_device", "type", *KINDS_OF_DEVICE) or len(args) != 1 or kwargs:
             return None
         if not isinstance(args[0], Tensor):
             return None

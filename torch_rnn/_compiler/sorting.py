@@ -98,7 +98,7 @@ class Sorting:
     def engine_dtype(self) -> torch.dtype:
         """The narrowest that holds every value which the engine takes, computes or gives. Integers need float32."""
         graph, kinds = self.graph, set[torch.dtype]()
-        found = {node for node in graph.nodes if isinstance(node, Source) and node.level == Level.STATE}
+        found: set[Node] = {node for node in graph.nodes if isinstance(node, Source) and node.level == Level.STATE}
         roots = *graph.next_states, *self.engine_outputs(), *(each.columns for each in self.assertions)
         waiting = graph.nodes_in(*roots)
         while waiting:

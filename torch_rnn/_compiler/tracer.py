@@ -12,7 +12,7 @@ from torch_rnn._compiler.code import users_line
 from torch_rnn._compiler.contents import UNINITIALISED, Contents
 from torch_rnn._compiler.graph import Columns, Constant, Level, Refusal, Source, Weight, leaves_in, replace_in
 from torch_rnn._compiler.linearity import Linearity
-from torch_rnn._compiler.rehearsal import Rehearsal, on_stand_ins, stand_in
+from torch_rnn._compiler.rehearsal import KINDS_OF_DEVICE, Rehearsal, on_stand_ins, stand_in
 from torch_rnn._compiler.rules import Rules
 from torch_rnn._compiler.script import Writer
 from torch_rnn._compiler.shadows import Rows, Shadow, Shadows
@@ -28,6 +28,12 @@ READS_VALUES = {
     *("_local_scalar_dense", "is_nonzero", "equal", "allclose", "item", "tolist", "numpy", "data_ptr"),
     *("apply_", "map_", "map2_"),
     *("__array__", "__bool__", "__float__", "__int__", "__index__", "__repr__", "__format__", "__dlpack__"),
+}
+# Those of a tensor that are views of it, or that follow from what each call checks.
+STEADY_ATTRIBUTES = {
+    *("T", "mT", "H", "mH", "real", "imag", "data", "shape", "ndim", "dtype", "itemsize", "nbytes", "requires_grad"),
+    *("layout", "names", "is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn", "device"),
+    *KINDS_OF_DEVICE,
 }
 USES_AUTOGRAD = {"register_hook", "retain_grad", "backward", "grad", "detach_"}
 # What a new tensor is filled with. Where these are given a tensor, they take only its dtype.
@@ -196,8 +202,8 @@ class Tracer(Rehearsal):
         super()._before(function, name, args, kwargs)
         if name in READS_VALUES:
             raise Refusal(f"{name.strip('_')} reads a tensor's values, and one trace holds one answer")
-        if name == "__get__" and function.__self__ is Tensor.grad:
-            raise Refusal("the cell reads a .grad, which changes unseen")
+        if name == "__get__" and (attribute := function.__self__.__name__) not in STEADY_ATTRIBUTES:
+            raise Refusal(f"the cell reads a .{attribute}, which changes unseen")
         if name in USES_AUTOGRAD:
             raise Refusal(f"{name} acts on autograd's graph of a single step")
         if name == "__set__":

@@ -48,7 +48,7 @@ class Usage:
         if len(history) < steps:  # the rest goes round in a circle
             circle = history[history.index(carried) :]
             carried = circle[(steps - len(history)) % len(circle)]
-        idle = {node for node in self._states if node.differentiable and node.index not in carried}
+        idle: set[Node] = {node for node in self._states if node.differentiable and node.index not in carried}
         for node in self._graph.nodes:
             is_slot = isinstance(node, Weight) and node.slot is not None and not self._graph.changes_weights
             is_given = isinstance(node, Source) and node.level != Level.STATE

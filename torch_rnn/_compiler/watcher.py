@@ -131,7 +131,7 @@ class Watcher:
             return
         is_pure = package in _PURE or (package in ("_thread", "sys") and name in _ALSO_PURE)
         is_effect = name in _EFFECTS or (package == "torch" and is_free and _SETTER.match(name))
-        if not is_pure or is_effect or isinstance(owner, torch.Generator):
+        if not is_pure or is_effect or (isinstance(owner, torch.Generator) and name != "get_state"):
             raise Refusal(f"the cell calls {name}, which must happen in every step")
 
     def _written_by_instruction(self, frame: FrameType) -> list[Any] | None:

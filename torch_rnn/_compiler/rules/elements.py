@@ -70,7 +70,7 @@ class ElementRules:
             """One without axes does not widen the result. 16-bit arithmetic takes it as it is."""
             is_wider = common is not None and weight.dtype.itemsize > common.itemsize
             is_kept = common in (torch.float16, torch.bfloat16) and name not in COMPARISONS
-            return self.cast(weight, common) if is_wider and not is_kept else self.spread(weight)  # type: ignore[no-any-return]
+            return self.cast(weight, common) if is_wider and not is_kept else self.spread(weight)
 
         arguments = replace_in(arguments, Weight, operand)
         result = self.shadows.pointwise(operator, arguments, self.dtype)

@@ -90,7 +90,7 @@ class ProductRules(ElementRules):
     on_baddbmm = on_addmm
 
     def on_embedding(self, table: Any, index: Any, padding: int, scales: bool, sparse: bool) -> Shadow:
-        """Within the steps it is a product with a one-hot row. What is not finite goes by a code, since 0 × inf is NaN."""
+        """Within the steps, a product with a one-hot row. What is not finite goes by a code: 0 × inf is NaN."""
         if not isinstance(table, Weight):
             raise Refusal("embedding has a table with the rows of the batch")
         if not self.depends_on_state(index):
