@@ -1,6 +1,5 @@
 """Runs any cell that is written in Python over a sequence."""
 
-import contextlib
 import sys
 import traceback
 import warnings
@@ -31,7 +30,6 @@ __all__ = ["Scan"]
 _GPU_BACKENDS = ("stepwise", "persistent")
 _BACKENDS = ("auto", "cpu", *_GPU_BACKENDS, "loop")
 _MOST_TRACES = 8
-_AS_IT_IS = contextlib.nullcontext()
 _MOST_BATCHES = 4  # for which one cell gets a trace of its own
 _NESTED = "it is part of another scan's step"
 _TRANSFORMED = "torch.func and forward-mode AD need torch's own operators"
@@ -43,6 +41,7 @@ class _Memory:
 
     traces: list[tuple[Any, Compiled]] = field(default_factory=list)
     warnings: set[str] = field(default_factory=set)
+    last: tuple[Any, Compiled] | None = None  # what a plain call ran, by its signature, cell, batch and backend
 
 
 class Scan(nn.Module):
@@ -128,15 +127,10 @@ class Scan(nn.Module):
         arguments, positions = self._prepare(x, state, context, lengths, mask, reset)
         compiled, slots = self._compiled_for(arguments)
         if isinstance(compiled, Compiled):
-            assert compiled.program is not None
-            assert compiled.call is not None
-            # The trace holds what the user's modes do.
-            with recording.without_function_modes() if compiled.signature.modes else _AS_IT_IS:
-                call, results = compiled.call, compiled.program.run(arguments, slots, positions, **self._keywords())
-                for owner, name in reversed(compiled.notes):
-                    owner[name] = results.pop()
-                y, final = nested_results(results, call.output_tree, call.state_tree, x, self.batch_first)
-            return y, written_into(arguments.state, final) if call.updates_state else final
+            if not compiled.signature.modes:
+                return self._run_program(compiled, slots, x, arguments, positions)
+            with recording.without_function_modes():  # the trace holds what they do
+                return self._run_program(compiled, slots, x, arguments, positions)
         loop = LoopCall(self.cell, arguments)
         outputs, states = _run_cell_in_loop(loop, arguments, positions)
         if compiled.reason is not _NESTED:
@@ -146,6 +140,17 @@ class Scan(nn.Module):
             self._warn_once(compiled)  # not if the cell raised, which the trace may have met too
         y, _ = nested_results(outputs + states, loop.output_tree, loop.state_tree, x, self.batch_first)
         return y, loop.state_of(states)
+
+    def _run_program(
+        self, compiled: Compiled, slots: list[Tensor], x: Any, arguments: Arguments, positions: Positions
+    ) -> tuple[Any, Any]:
+        assert compiled.program is not None
+        assert compiled.call is not None
+        call, results = compiled.call, compiled.program.run(arguments, slots, positions, **self._keywords())
+        for owner, name in reversed(compiled.notes):
+            owner[name] = results.pop()
+        y, final = nested_results(results, call.output_tree, call.state_tree, x, self.batch_first)
+        return y, written_into(arguments.state, final) if call.updates_state else final
 
     def _compiled_for(
         self, arguments: Arguments, batches: range | None = None
@@ -157,6 +162,11 @@ class Scan(nn.Module):
         if is_examining():
             return Refusal(_NESTED), []
         obstacle = "backend='loop' asks for it" if self.backend == "loop" else _obstacle_in(arguments)
+        key, last = None, self._memory.last
+        if not (obstacle or batches) and recording.is_plain_call() and type(arguments.inputs[0]) is Tensor:
+            key = arguments.signature(), id(self.cell), arguments.batch, self.backend
+            if last is not None and last[0] == key and (tensors := last[1].check.tensors()) is not None:
+                return last[1], tensors
         found, slots = (Refusal(obstacle), []) if obstacle else self._trusted(arguments, batches)
         if isinstance(found, Compiled):
             if self.backend != "auto" and (self.backend in _GPU_BACKENDS) != (found.backend in _GPU_BACKENDS):
@@ -167,6 +177,8 @@ class Scan(nn.Module):
             raise RuntimeError(f"Scan: backend={self.backend!r} cannot run: {found}")
         if isinstance(found, Refusal) and self.backend != "loop" and torch.compiler.is_exporting() and is_exporting():
             raise unrolling_error(found)
+        if key is not None and isinstance(found, Compiled) and found.is_compared:
+            self._memory.last = key, found
         return found, slots
 
     def _trusted(self, arguments: Arguments, batches: range | None = None) -> tuple[Compiled | Refusal, list[Tensor]]:

@@ -200,7 +200,8 @@ class Guards:
             return None
         view = partial(owner.get, name, ABSENT)
         if not is_deep:
-            self._passive.append(view)
+            if not (isinstance(view(), types.ModuleType) or name in ("__name__", "__dict__")):  # these stay
+                self._passive.append(view)
             return self._glance(view())
         (value,) = self._watch(view)
         self._note_if_compiled(name, value)
@@ -241,7 +242,7 @@ class Guards:
         if kind is types.FunctionType:
             return self._add_function(value)
         if isinstance(value, _CONTAINERS):
-            if not looks_inside or value is sys.modules or len(value) > MOST_PASSIVE_ENTRIES:
+            if not looks_inside or id(value) in self._seen or value is sys.modules or len(value) > MOST_PASSIVE_ENTRIES:
                 return None
             self._passive.append(value)
             return tuple(self._glance(each, looks_inside=False) for each in _C.entries_of(value))
@@ -370,6 +371,7 @@ class Guards:
         return found
 
     def _inside_module(self, module: nn.Module) -> list[Any]:
+        self._seen.update({id(each): each for each in recording.side_tables_of(module)})
         if isinstance(module, nn.RNNBase):
             recording.refresh_weight_list(module)
         if recording.has_backward_hooks(module):

@@ -7,7 +7,7 @@ first, of which the last has the sign. Each integer knows its range, and has no 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -56,15 +56,15 @@ def _split(word: Word, base: int, least: int = 0) -> tuple[Word, Word]:
     """A rest in [least, least + base), and what is carried."""
     shifted = _minus(word, least)
     carry = shifted // base if isinstance(shifted, int) else (shifted * (1 / base)).floor()
-    return _minus(word, _times(carry, base)), carry
+    return _plus(word, _times(carry, -base)), carry  # the engines run a sum of a product in one pass
 
 
-def _carried(columns: Sequence[Word], count: int) -> list[Word]:
-    """So many words of the sum of `columns`, which count 1, 2¹⁶ and so on. What they cannot hold is lost."""
+def _carried(columns: Sequence[Word], count: int, least: int = -BASE // 2) -> list[Word]:
+    """So many words of the sum of `columns`, which count 1, 2¹⁶ and so on. The last is at least `least`."""
     words, carry = [], 0
     for index in range(count):
         column = _plus(columns[index] if index < len(columns) else 0, carry)
-        word, carry = _split(column, BASE, -BASE // 2 if index == count - 1 else 0)
+        word, carry = _split(column, BASE, least if index == count - 1 else 0)
         words.append(word)
     return words
 
@@ -90,6 +90,7 @@ class Integer:
 
     def __init__(self, pool: Pool, words: Sequence[Word], low: int, high: int) -> None:
         self.pool, self.words, self.low, self.high = pool, list(words), low, high
+        self._unsigned: Sequence[Word] = ()  # as in memory, if known; a counter then never needs its sign
 
     @staticmethod
     def constant(pool: Pool, number: int) -> "Integer":
@@ -99,7 +100,9 @@ class Integer:
     def of_unsigned(words: Sequence[Expr], dtype: torch.dtype) -> "Integer":
         """From the words as they lie in memory."""
         last = words[-1] - (words[-1] >= BASE // 2) * BASE
-        return Integer(last.pool, [*words[:-1], last], *limits_of(dtype))
+        integer = Integer(last.pool, [*words[:-1], last], *limits_of(dtype))
+        integer._unsigned = words
+        return integer
 
     @staticmethod
     def of_float(x: Expr, dtype: torch.dtype) -> "Integer":
@@ -116,7 +119,9 @@ class Integer:
                 return Integer(self.pool, _split(columns[0], high - low + 1, low)[:1], low, high)
         if (count := _count_for(low, high)) == 1:
             return Integer(self.pool, columns if len(columns) == 1 else [_joined(_carried(columns, 2))], low, high)
-        return Integer(self.pool, _carried(columns, count), low, high)
+        integer = Integer(self.pool, _carried(columns, count), low, high)
+        integer._unsigned = _carried(columns, count, 0)
+        return integer
 
     def _within(self, low: int, high: int) -> "Integer":
         """The same number, of which more is known."""
@@ -131,6 +136,8 @@ class Integer:
         return self.words if count == len(self.words) else _carried(self.words, count)
 
     def unsigned(self, count: int) -> list[Expr]:
+        if len(self._unsigned) == count:
+            return list(map(self.pool.of, self._unsigned))
         *words, last = map(self.pool.of, self.spread(count))
         return [*words, last + (last < 0) * BASE]
 
@@ -141,12 +148,25 @@ class Integer:
         low, high = limits_of(dtype)
         return self if low <= self.low and self.high <= high else self._from(self.words, self.low, self.high, dtype)
 
+    def _terms(self, other: "Integer", dtype: torch.dtype | None) -> Iterator[tuple[Word, Word]]:
+        """Word by word. A result that has no more words than the dtype loses the difference that a sign makes."""
+        count = 0 if dtype is None else _count_for(*limits_of(dtype))
+        words = (each._unsigned if len(each._unsigned) == count > 0 else each.words for each in (self, other))
+        return itertools.zip_longest(*words, fillvalue=0)
+
     def plus(self, other: "Integer", dtype: torch.dtype | None = None) -> "Integer":
-        columns = list(itertools.starmap(_plus, itertools.zip_longest(self.words, other.words, fillvalue=0)))
+        columns = list(itertools.starmap(_plus, self._terms(other, dtype)))
+        is_counter = dtype is not None and self._unsigned and (self.low, self.high) == limits_of(dtype)
+        if is_counter and 0 <= other.low <= other.high < BASE:  # each carry is 0 or 1, which takes fewer operations
+            words, carry = [], 0
+            for column in columns:
+                carry = (total := _plus(column, carry)) >= BASE
+                words.append(_plus(total, _times(carry, -BASE)))
+            return Integer.of_unsigned(list(map(self.pool.of, words)), dtype)  # type: ignore[arg-type]
         return self._from(columns, self.low + other.low, self.high + other.high, dtype)
 
     def minus(self, other: "Integer", dtype: torch.dtype | None = None) -> "Integer":
-        columns = list(itertools.starmap(_minus, itertools.zip_longest(self.words, other.words, fillvalue=0)))
+        columns = list(itertools.starmap(_minus, self._terms(other, dtype)))
         return self._from(columns, self.low - other.high, self.high - other.low, dtype)
 
     def negative(self, dtype: torch.dtype | None = None) -> "Integer":

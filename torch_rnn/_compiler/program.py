@@ -20,7 +20,7 @@ from torch_rnn._compiler.phases import Scheduler
 from torch_rnn._compiler.pieces import Pieces, Taken
 from torch_rnn._compiler.sorting import Sorting
 from torch_rnn._compiler.usage import Usage
-from torch_rnn._compiler.words import joined, word_of
+from torch_rnn._compiler.words import joined, words_of
 from torch_rnn._loop import Positions, run_loop
 from torch_rnn._torch import recording
 
@@ -56,12 +56,12 @@ def _shaped(tensor: Tensor, like: Tensor, has_gradient: bool) -> Tensor:
     return tensor if has_gradient or not tensor.requires_grad else tensor.detach()
 
 
-def _whole(words: Sequence[Tensor], counts: list[int], dtypes: list[torch.dtype]) -> list[Tensor]:
-    rest = iter(words)
-    return [
-        next(rest) if count == 1 else joined([next(rest) for _ in range(count)], dtype)
-        for count, dtype in zip(counts, dtypes, strict=True)
-    ]
+def _whole(words: list[Tensor], counts: list[int], dtypes: list[torch.dtype]) -> list[Tensor]:
+    found, start = [], 0
+    for count, dtype in zip(counts, dtypes, strict=False):
+        found.append(words[start] if count == 1 else joined(words[start : start + count], dtype))
+        start += count
+    return found
 
 
 def _with_assertion(assertion: Assertion, flags: Tensor, result: Tensor) -> Tensor:
@@ -101,6 +101,8 @@ class Program:
         outputs = self.engine_outputs + [each.columns for each in self.assertions]
         self.step = Scheduler(Pieces(self.sorting, self.dtype, not is_autocast), outputs).write()
         self.output_starts = [0, *itertools.accumulate(self.step.output_words)]  # among the step's
+        self._output_dtypes = [graph.node_of(each[0]).dtype for each in self.engine_outputs]
+        self._state_dtypes = [each.dtype for each in self.results[len(graph.outputs) :]]
         self.has_words = max(self.step.state_words + self.step.output_words) > 1
         self.takers = [(taken.node, _taker(taken)) for taken in self.step.weights]
         self.sources = [node for node in graph.nodes if isinstance(node, Source)]
@@ -226,11 +228,10 @@ class Program:
 
     def outputs_from(self, given: Sequence[Tensor]) -> list[Tensor]:
         """From the step's outputs to `engine_outputs`. It raises where the cell would have."""
-        given, count = list(given), len(self.engine_outputs)
-        for assertion, start in zip(self.assertions, self.output_starts[count:], strict=False):
-            given[0] = _with_assertion(assertion, given[start], given[0])
-        dtypes = [self.graph.node_of(each[0]).dtype for each in self.engine_outputs]
-        return _whole(given, self.step.output_words[:count], dtypes)
+        given = list(given)
+        for index, assertion in enumerate(self.assertions, len(self.engine_outputs)):
+            given[0] = _with_assertion(assertion, given[self.output_starts[index]], given[0])
+        return _whole(given, self.step.output_words, self._output_dtypes)
 
     def _run_engine(
         self,
@@ -243,11 +244,10 @@ class Program:
         dtype, packed = self.dtype, positions.packed
         taken = [take(weights[node]) for node, take in self.takers]
         if self.has_words:
-            dtypes = [each.dtype for each in self.results[len(self.graph.outputs) :]]
             states = [
-                each if count == 1 else word_of(_cast(each, kind), index)
-                for each, count, kind in zip(states, self.step.state_words, dtypes, strict=True)
-                for index in range(count)
+                word
+                for each, count, kind in zip(states, self.step.state_words, self._state_dtypes, strict=True)
+                for word in ([each] if count == 1 else words_of(_cast(each, kind)))
             ]
         results: list[Tensor] = _SCAN_STEP(
             [each if index and each.dtype is torch.bool else _cast(each, dtype) for index, each in enumerate(inputs)],
@@ -264,7 +264,7 @@ class Program:
         if not (self.has_words or self.assertions):
             return results
         outputs, final = results[: self.output_starts[-1]], results[self.output_starts[-1] :]
-        return self.outputs_from(outputs) + (_whole(final, self.step.state_words, dtypes) if self.has_words else final)
+        return self.outputs_from(outputs) + _whole(final, self.step.state_words, self._state_dtypes)
 
     def _run_with_torch(
         self,
@@ -302,7 +302,7 @@ class Program:
         """The same with torch's operators, a step at a time."""
         inputs, states, contexts, cells = operands
         weights = Weights(self.graph, dict(zip(self.slots, cells, strict=True)), positions.device)
-        states = list(map(_cast, states, (each.dtype for each in self.results[len(self.graph.outputs) :])))
+        states = list(map(_cast, states, self._state_dtypes))
 
         def advance(inputs: list[Tensor], states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             step = Evaluation(

@@ -20,6 +20,11 @@ _FAKES = (
     find("torch._subclasses.functional_tensor", "FunctionalTensor"),
 )
 _FAKE_MODE = getattr(find("torch._C", "_TorchDispatchModeKey"), "FAKE", None)
+_SIDE_TABLES = {
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    *("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"),
+    "_non_persistent_buffers_set",
+}
 _TREES = find("torch.utils", "_pytree")
 
 
@@ -79,6 +84,11 @@ def users_operator_modes() -> list[Any]:
     if torch._C._len_torch_dispatch_stack() == 0:
         return []
     return list(filter(_is_users_mode, torch.utils._python_dispatch._get_current_dispatch_mode_stack()))
+
+
+def is_plain_call() -> bool:
+    """Whether no dispatch mode is active, such as that of fake tensors, and no parametrization is cached."""
+    return torch._C._len_torch_dispatch_stack() == 0 and not parametrize._cache_enabled
 
 
 def default_device_modes() -> list[Any]:
@@ -214,6 +224,11 @@ def wrapper_in(frame: FrameType) -> str | None:
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def side_tables_of(module: torch.nn.Module) -> list[Any]:
+    """Those of its own tables that a call does not read, or that change only together with its forward hooks."""
+    return [each for name, each in vars(module).items() if name in _SIDE_TABLES]
 
 
 def refresh_weight_list(layer: torch.nn.RNNBase) -> None:
