@@ -30,7 +30,7 @@ from torch_rnn._torch import recording
 
 PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61)
 ANY_BATCH = range(2, sys.maxsize)  # what a symbol stands for, as in Dynamo
-_LARGEST_PROBE = 4096
+_LARGEST_PROBE, _MOST_PROBED_UNITS = 4096, 1 << 22  # rows, and rows × units of one value
 _SAMPLED_ROWS = 4  # where a program serves many sizes
 _FIELDS = """name width dtype operands arguments keywords shape constant epsilon draw slot index groups blocks matrix
 bias gain shift shares result common is_linear"""
@@ -119,14 +119,15 @@ class Compiled:
 class _Batches:
     """The sizes for which a cell does what it did for two others."""
 
-    def __init__(self, compiler: "_Compiler", first: Script, second: Script) -> None:
+    def __init__(self, compiler: "_Compiler", graph: Graph, first: Script, second: Script) -> None:
         self._signature, self._scripts, self._dtypes = compiler.signature, (first, second), compiler.state_dtypes
         self._code, self._hides_inference = dict(compiler.guards.ran), compiler.hides_inference
         self._served: dict[int | range, bool] = {0: True, first.batch: True, second.batch: True}
-        # A branch on the size compares it with a number that is in the cell, in its code, or among the calls.
-        numbers = compiler.guards.integers() | compiler.integers_in_code
-        numbers = {each for each in numbers if 1 < each <= _LARGEST_PROBE}
-        self._probes = {max(numbers, default=1) + 1, *(numbers if second.reads_size else ())}
+        # A branch on the size has a threshold, which the largest probe passes, or meets a number that the cell has.
+        widest = max(node.width for node in graph.nodes if node.level > Level.WEIGHT)
+        self._largest = max(min(_LARGEST_PROBE, _MOST_PROBED_UNITS // widest), 2)
+        numbers = {each for each in compiler.guards.integers() | compiler.integers_in_code if 1 < each <= self._largest}
+        self._probes = {self._largest, *numbers} if second.reads_size else {max(numbers, default=1) + 1}
 
     def serves(self, cell: Any, slots: list[Tensor], batch: int | range) -> bool:
         if (known := self._served.get(batch)) is None:
@@ -138,7 +139,7 @@ class _Batches:
         return known
 
     def _probes_in(self, batches: range) -> list[int]:
-        last = [batches[-1]] * (batches[-1] <= _LARGEST_PROBE)
+        last = [batches[-1]] * (batches[-1] <= self._largest)
         return [each for each in sorted({1, 2, *self._probes, *last}) if each in batches]
 
     def _serves_size(self, compiler: "_Compiler", slots: list[Tensor], batch: int) -> bool:
@@ -343,7 +344,7 @@ def compile_cell(cell: Any, signature: Signature, batch: int | None) -> Compiled
                 raise compiler.guards.obstacle or Refusal("this torch has no way to record a cell's operators")
             if batch is None:
                 first, trace = compiler.general_trace()
-                found["batches"] = _Batches(compiler, first.script, trace.script)
+                found["batches"] = _Batches(compiler, trace.graph, first.script, trace.script)
             else:
                 trace = compiler.exact_trace(batch)
             if compiler.guards.obstacle:
