@@ -6,6 +6,7 @@ import pytest
 import torch
 from onnx_support import Calling, export, run_file
 from scan_loop import assert_equal_trees, plain_loop, tensors_in
+from support import ROOT
 from test_plan_scan import stored_and_loaded
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -242,6 +243,11 @@ def test_a_stored_plan_takes_and_gives_large_integers_and_starts_from_the_cells_
     x = steps(NANOSECONDS + 1, -5)
     plan = stored_and_loaded(Plan(Scan(cell), 1, 2, example=(x, None)))
     assert plan.stream()(x).flatten().tolist() == [2 * NANOSECONDS + 1, -NANOSECONDS - 6]
+
+
+def test_a_released_plan_with_integer_words_gives_the_results_that_it_gave():
+    ((plan, x, expected),) = torch.load(ROOT / "tests/released/integer_plans.pt", weights_only=True)
+    assert_equal_trees(plan.run(x), expected, 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8], ids=str)

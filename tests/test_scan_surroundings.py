@@ -4,6 +4,7 @@ import collections
 import cProfile
 import ctypes
 import functools
+import operator
 import sys
 import threading
 import types
@@ -301,11 +302,26 @@ def test_each_thread_gets_its_own_thread_local_values(kind):
     assert found == [6, 2, 10, 4, 6, 8]
 
 
-def test_an_attribute_that_a_namespace_gains_takes_effect():
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda holder: getattr(holder, "".join(reversed("niag"))),
+        lambda holder: sum(each for each in vars(holder).values() if type(each) is float),
+        operator.attrgetter("gain"),
+    ],
+)
+def test_an_attribute_with_a_computed_name_is_followed(read):
     settings = types.ModuleType("settings")
+    layer = Scan(Wrapping(lambda h: h * read(settings)), backend="cpu")
+    for settings.gain in (1.0, 2.0):
+        assert_same(layer)
+
+
+@pytest.mark.parametrize("settings", [types.ModuleType("settings"), torch, doubled, torch.ones(1)])
+def test_an_attribute_that_a_namespace_gains_takes_effect(settings, monkeypatch):
     layer = Scan(Wrapping(lambda h: h * getattr(settings, "gain", 1)), backend="cpu")
     assert_same(layer)
-    settings.gain = 2
+    monkeypatch.setattr(settings, "gain", 2, raising=False)
     assert_same(layer)
 
 

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 import types
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ _LIBRARIES = ("torch", "torch_rnn", "numpy")
 _MACHINERY = ("torch._", "torch.utils._", "torch.overrides", "torch.fx", "torch.export", "torch_rnn._compiler")
 _MACHINERY += ("torch_rnn._torch", "torch_rnn._cell_calls", "torch_rnn._loop", "contextlib")  # type: ignore[assignment]
 _STORES = {f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in "ATTR SUBSCR SLICE GLOBAL DEREF".split()}  # noqa: SIM905
+_ASKERS = {"getattr", "hasattr"}
+_LISTERS = {"vars", "dir", "__dict__", "__getattribute__", "attrgetter", "methodcaller"}
 _SETTERS = {"__setattr__", "__delattr__", "__setitem__", "__delitem__"}
 
 
@@ -42,8 +45,18 @@ class Summary(NamedTuple):
     attributes: list[str]  # all that it may take, its strings included
     imports: list[str]
     integers: set[int]
+    asks: bool  # whether an attribute is there
+    computes_names: bool  # of attributes, so that it may take any
     stores: set[int]  # the offsets of instructions that may write to an object
     setter_calls: set[int]  # those of calls, if it names a method such as `__setattr__`, which runs without any event
+
+
+def _is_spelt_out(following: list[dis.Instruction]) -> bool:
+    """Whether the instructions after `getattr` load an object, a constant name and perhaps a default, and call it."""
+    loads = list(itertools.takewhile(lambda each: each.opname.startswith("LOAD_"), following))
+    name = next(itertools.dropwhile(lambda each: each.opname == "LOAD_ATTR", loads[1:]), None)
+    is_called = len(following) > len(loads) and "CALL" in following[len(loads)].opname
+    return is_called and name is not None and name.opname == "LOAD_CONST" and len(loads) - loads.index(name) <= 2
 
 
 @functools.lru_cache(4096)
@@ -69,12 +82,17 @@ def summary_of(code: types.CodeType) -> Summary:
         is_in_place = each.opname.startswith("INPLACE_") or (each.opname == "BINARY_OP" and each.argrepr.endswith("="))
         return each.opname in _STORES or is_in_place
 
+    askers = [
+        index for index, each in enumerate(instructions) if each.opname == "LOAD_GLOBAL" and each.argval in _ASKERS
+    ]
     names_setter = not _SETTERS.isdisjoint(code.co_names)
     return Summary(
         attributes if "globals" in used else list(dict.fromkeys(used)),
         attributes,
         [each.argval for each in instructions if each.opname == "IMPORT_NAME"],
         integers | {each for each in constants if type(each) is int},
+        not _ASKERS.isdisjoint(used),
+        not _LISTERS.isdisjoint(code.co_names) or not all(_is_spelt_out(instructions[each + 1 :]) for each in askers),
         offsets(is_store),
         offsets(lambda each: names_setter and each.opname.startswith("CALL")),
     )

@@ -170,7 +170,11 @@ class Comparison:
         if [each.shape for each in ours] != [each.shape for each in theirs]:
             raise _differ("shapes", time)
         for index, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
-            if mine.dtype != other.dtype:
+            is_stacked = time > 0 and index < len(self.program.graph.outputs)  # with the first step's
+            first = (
+                self.program.first_results[index].dtype if is_stacked and self.program.first_results else other.dtype
+            )
+            if mine.dtype != torch.promote_types(first, other.dtype):
                 if self.signature.autocast is None or mine.is_cpu or not other.is_floating_point():
                     raise _differ("dtypes", time)
                 self.program.results[index] = self.program.results[index].to(other.dtype)  # CUDA has its own rules

@@ -7,12 +7,15 @@ read when the trace has ended, and never undone. csrc/python/views.h says what a
 
 import argparse
 import array
+import builtins
 import collections
 import contextvars
 import ctypes
 import gc
+import inspect
 import io
 import mmap
+import operator
 import pickle
 import sys
 import threading
@@ -100,6 +103,8 @@ class Guards:
         self._namespaces: list[_Namespace] = []
         self._names: dict[str, bool] = {"__call__": False}  # each with whether the user's code has it
         self._functions: dict[int, list[Any]] = {}  # by the id of their code, or of code that is nested in it
+        self._asks = self._computes_names = False  # as `Summary` has them, of any code of the user's
+        self._bare: list[dict[str, Any]] = []  # the attributes of tensors and functions that have none
         self._cached_functions: list[Any] = []
         self._compiled: dict[str, str] = {}  # the kinds of what cannot be watched, by the names that hold them
         self._slots: dict[int, int] = {}  # by the tensor's id
@@ -147,6 +152,9 @@ class Guards:
         if is_deep:
             self.users_code.add(id(code))
             self.journal.add(names)
+            self._asks |= summary.asks
+            self._computes_names |= summary.computes_names
+            found += [self._watch_name(vars(builtins), name, False) for name in summary.globals if name not in names]
             for name in summary.imports:
                 relative = f"{names.get('__package__')}.{name}".removesuffix(".")
                 found += [sys.modules.get(each) for each in (name, name.partition(".")[0], relative)]
@@ -160,7 +168,7 @@ class Guards:
     def watch_getter(self, getter: Callable[[], Any]) -> None:
         """A compiled function that tells a setting."""
         if self._is_new((id(getter), "called"), getter):
-            self._passive.append(partial(getter))
+            self._passive.append(partial(_spelt, getter) if isinstance(getter(), dict) else partial(getter))
 
     def _is_new(self, key: Any, value: Any) -> bool:
         if key in self._seen:
@@ -209,8 +217,11 @@ class Guards:
 
     def _watch_names(self, space: _Namespace, names: Iterable[str]) -> list[Any]:
         owner, is_passive, is_librarys = space
+        if self._computes_names and not (is_passive or is_librarys):
+            held = (owner if isinstance(owner, dict) else vars(owner)).items()
+            names = [*names, *(name for name, each in held if not (name[:2] == "__" or inspect.ismodule(each)))]
         return [
-            self._watch_name(owner, name, not is_passive and (self._names[name] or not is_librarys))
+            self._watch_name(owner, name, not is_passive and (not is_librarys or self._names[name]))
             for name in list(names)
             if (name in owner if isinstance(owner, dict) else _is_plain_attribute(owner, name))
         ]
@@ -262,6 +273,7 @@ class Guards:
                 waiting.append(value.__repr__.__self__)
             elif isinstance(value, Tensor):
                 waiting += self._add_namespace(vars(value)) if vars(value) else []
+                self._bare += [] if vars(value) else [vars(value)]
             elif value is not None and type(value) not in NUMBERS and self._is_new(id(value), value):
                 waiting += self._contents_of(value) + self._attributes_of(value)
             if len(self._entries) > MOST_ENTRIES:
@@ -287,6 +299,7 @@ class Guards:
             return [value.__self__, value.__func__]
         if isinstance(value, _VIEWS):
             return [each for each in gc.get_referents(value) if not isinstance(each, types.ModuleType)]
+        self._computes_names |= isinstance(value, (operator.attrgetter, operator.methodcaller))
         if isinstance(value, weakref.ref):
             return [value()]
         if isinstance(value, (staticmethod, classmethod, property)):
@@ -319,6 +332,7 @@ class Guards:
                 found.append(self._watch_variable(repr(name), read, write))
         if is_users(function.__globals__):
             self.journal.add(vars(function))
+            self._bare += [] if vars(function) else [vars(function)]
         return found
 
     def _attributes_of(self, value: Any) -> list[Any]:
@@ -356,6 +370,7 @@ class Guards:
         self.journal.add(names, write=partial(_set_or_delete, kind))
         self._is_new(id(names), names)
         self._watch(names)
+        self._passive.append(partial(getattr, kind, "__bases__"))
         for name, each in names.items():
             self._note_if_compiled(name, each)
         return [*kind.__bases__, type(kind), *(each for name, each in names.items() if name != "__annotations__")]
@@ -406,10 +421,18 @@ class Guards:
         for function in {id(each): each for code in self.ran for each in self._functions.get(code, ())}.values():
             names = ["__code__", *["__defaults__", "__kwdefaults__"] * is_users(function.__globals__)]
             yield from (partial(getattr, function, name) for name in names)
+        yield from self._bare if self._asks or self._computes_names else ()
         for owner, is_passive, is_librarys in self._namespaces:
-            if isinstance(owner, dict) and not is_librarys and (not is_passive or "__module__" in owner):
-                absent = frozenset(self._names.keys() - owner.keys())
-                yield partial(len, owner) if is_passive else partial(absent.isdisjoint, owner)
+            if not isinstance(owner, dict) or (is_passive and "__module__" not in owner):  # a class has that
+                continue
+            if is_passive or (self._computes_names and not is_librarys):
+                yield partial(len, owner)
+            elif self._asks or not is_librarys:
+                yield partial(owner.keys().isdisjoint, frozenset(self._names.keys() - owner.keys()))
+
+
+def _spelt(getter: Callable[[], Any]) -> str:
+    return repr(getter())
 
 
 def _cache_size(function: Any) -> int:

@@ -93,7 +93,7 @@ class Program:
     def __init__(self, graph: Graph, results: Sequence[Tensor], is_autocast: bool, rowless: Sequence[int] = ()) -> None:
         self.graph, self.results, self.rowless, self.selections = graph, list(results), rowless, Selections(graph)
         self.sorting, self.is_autocast = Sorting(graph), is_autocast
-        self._only_results: list[Tensor] = []  # of a call with one step, if they differ
+        self.first_results: list[Tensor] = []  # of a call with one step, if they differ
         self._pruned: dict[frozenset[int], Program] = {}
         dtype = self.sorting.engine_dtype()
         self.dtype = torch.float32 if is_autocast and dtype != torch.float64 else dtype
@@ -137,7 +137,7 @@ class Program:
 
     def start_with(self, dtypes: Sequence[torch.dtype]) -> None:
         """Those of the first step's results, if the first state has other dtypes than the next."""
-        self._only_results = [each.to(dtype) for each, dtype in zip(self.results, dtypes, strict=False)]
+        self.first_results = [each.to(dtype) for each, dtype in zip(self.results, dtypes, strict=False)]
         for index, dtype in enumerate(dtypes[: len(self.graph.outputs)]):  # as torch.stack joins them
             self.results[index] = self.results[index].to(torch.promote_types(self.results[index].dtype, dtype))
 
@@ -194,8 +194,8 @@ class Program:
         results = self.run_fused(inputs, states, contexts, cells, positions=positions, keywords=keywords)
         if backward is not None and any(map(_requires_grad, results)):
             results = backward.after(results, operands)
-        is_only_step = self._only_results and type(positions.steps) is int and positions.steps == 1
-        results = list(map(_shaped, results, self._only_results if is_only_step else self.results, self.has_gradients))
+        is_only_step = self.first_results and type(positions.steps) is int and positions.steps == 1
+        results = list(map(_shaped, results, self.first_results if is_only_step else self.results, self.has_gradients))
         for index in () if positions.packed else self.rowless:
             results[index] = results[index].squeeze(1)
         return results

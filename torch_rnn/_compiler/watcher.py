@@ -23,7 +23,7 @@ _PURE = _WRITERS | {"math", "cmath", "itertools", "_functools", "functools", "_a
 _PURE |= {"_weakref", "weakref", "_warnings", "_typing", "typing", "types", "unicodedata", "_json", "_statistics"}
 _PURE |= {"numpy", "optree", "torch", "torch_rnn"}
 _ALSO_PURE = {
-    *("acquire", "release", "locked", "_is_owned", "__enter__", "__exit__"),  # of locks
+    *("acquire", "release", "_is_owned", "__enter__", "__exit__"),  # of locks
     *("_getframe", "_getframemodulename", "exc_info", "intern"),
 }
 _EFFECTS = {"print", "open", "input", "breakpoint"}
@@ -111,7 +111,7 @@ class Watcher:
 
     def _enter(self, frame: FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__")
-        if module in ("queue", "ctypes", "subprocess"):
+        if module in ("queue", "ctypes", "subprocess") or (module, code.co_name) == ("threading", "current_thread"):
             raise Refusal(f"the cell uses {module}, which must happen in every step")
         if is_users(frame.f_globals) and not self.guards.reaches(code) and not str(module).startswith("namedtuple_"):
             where = f"{code.co_filename}:{code.co_firstlineno}"
@@ -124,9 +124,14 @@ class Watcher:
         is_free |= type(owner).__name__ == "PyCapsule"
         if name == "is_inference_mode_enabled" and is_users_call and self._hides_inference:
             raise Refusal("the cell asks for inference mode, which a trace cannot be in")
-        if package in ("torch", "_thread", "sys") and name not in _ALSO_PURE and is_free and _GETTER.match(name):
+        if (
+            package in ("torch", "numpy", "_thread", "sys")
+            and name not in _ALSO_PURE
+            and is_free
+            and _GETTER.match(name)
+        ):
             with contextlib.suppress(TypeError, RuntimeError):  # it takes arguments
-                if isinstance(callee(), (int, float, str, torch.dtype)):
+                if isinstance(callee(), (int, float, str, dict, torch.dtype)):
                     self.guards.watch_getter(callee)
             return
         is_pure = package in _PURE or (package in ("_thread", "sys") and name in _ALSO_PURE)
