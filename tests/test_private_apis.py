@@ -13,7 +13,7 @@ PACKAGE = ROOT / "torch_rnn"
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py*")) if path.suffix != ".pyc"}
 # Our layers fill these lists themselves, for code that reads them from torch.nn's.
 IMITATED = {"_flat_weights_names", "_all_weights"}
-OF_PYTHON = {"_replace", "_asdict", "_getframe", "_run_module_as_main"}
+OF_PYTHON = {"_replace", "_asdict", "_getframe", "_current_frames", "_run_module_as_main"}
 # Any trace holds these operators of ATen. Without one, no cell calls it.
 TRACED = {"_to_copy", "_prelu_kernel"}
 

@@ -93,7 +93,7 @@ FAULTS = {
     "a gather is one off": altered(pieces, "_strided", lambda runs, _: [(0, 1, length) for *_, length in runs]),
     "an operator has another formula": replaced(pointwise.OPERATORS, "silu", lambda x: x * x.tanh()),
     "a derivative is wrong": replaced(expressions.DERIVATIVES, "tanh", lambda g, y, a: [g * (1 - y)]),
-    "integers lose a carry": altered(integers, "_split", lambda found, *_: (found[0], 0)),
+    "an integer's words are turned round": altered(integers.Integer, "unsigned", lambda words, *_: words[::-1]),
     "the phases swap two states": altered(phases.Writer, "step", with_swapped_states),
     "a weight is taken wrongly": altered(program, "_taker", lambda take, _: lambda tensor: take(tensor).flip(0)),
     "a result has another shape": altered(program, "_shaped", lambda found, *_: found[..., None]),

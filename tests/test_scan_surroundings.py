@@ -379,6 +379,12 @@ def test_a_dict_that_is_updated_in_place_is_the_callers(backend):
     assert state["h"].item() == 3
 
 
+@pytest.mark.parametrize("backend", ["cpu", "loop"])
+def test_the_output_of_a_cell_that_returns_its_state_alone_is_the_first_of_the_callers(backend):
+    layer = Scan(lambda x, s: {"b": s["b"] - x, "a": s["a"] + x}, backend=backend)
+    assert layer(torch.ones(3, 1), {"a": torch.zeros(1), "b": torch.zeros(1)})[0].flatten().tolist() == [1, 2, 3]
+
+
 def test_a_list_in_the_context_gets_what_each_step_appends():
     log = []
     with pytest.warns(UserWarning, match="a list or a dict in its context"):

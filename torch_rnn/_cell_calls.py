@@ -219,7 +219,7 @@ class CellCall:
         """Raises a `ChangedArgument` if the cell does to a container what would be lost."""
         given = [(self.input_tree, inputs), (self.state_tree, states), (self.context_tree, contexts)]
         x, state, context = arguments = [tree.filled(tensors) for tree, tensors in given]
-        next_state, outputs, nexts = self.step(x, state, context)
+        next_state, outputs, nexts = self.step(x, state, context, state)
         for name, value, (tree, tensors) in zip(("input", "state", "context"), arguments, given, strict=True):
             now: list[Tensor] = []
             if Tree(value, now) != tree or any(map(operator.is_not, now, tensors)):
@@ -228,20 +228,20 @@ class CellCall:
                 self.updates_state = True
         return outputs, nexts
 
-    def step(self, x: Any, state: Any, context: tuple[Any, ...]) -> tuple[Any, list[Tensor], list[Tensor]]:
-        """Returns the next state, the tensors of the output, and those of that state."""
+    def step(self, x: Any, state: Any, context: tuple[Any, ...], first: Any) -> tuple[Any, list[Tensor], list[Tensor]]:
+        """Returns the next state, the tensors of the output, and those of that state in the order of the `first`."""
         result = self.cell(x, state, *context)
         outputs: list[Tensor] = []
         nexts: list[Tensor] = []
         if isinstance(result, (tuple, list)) and len(result) == 2 and _is_like(result[1], state):
-            self.output_tree, self.state_tree = Tree(result[0], outputs), Tree(_in_order_of(result[1], state), nexts)
+            self.output_tree, self.state_tree = Tree(result[0], outputs), Tree(_in_order_of(result[1], first), nexts)
             return result[1], outputs, nexts
         if not _is_like(result, state):
             raise TypeError(
                 f"Scan: the cell must return (y, state) or the state alone, in the state's structure, "
                 f"{flatten(state)[1]}, got {flatten(result)[1]}"
             )
-        self.state_tree = Tree(_in_order_of(result, state), nexts)
+        self.state_tree = Tree(_in_order_of(result, first), nexts)
         self.output_tree = Tree(nexts[0], outputs)
         return result, outputs, nexts
 
@@ -251,11 +251,12 @@ class LoopCall(CellCall):
 
     def __init__(self, cell: Any, arguments: Arguments) -> None:
         super().__init__(cell, arguments)
-        self._state, self._states, self._context = arguments.state, arguments.states, arguments.context
+        self._first, self._context = arguments.state, arguments.context
+        self._state, self._states = arguments.state, arguments.states
 
     def advance(self, inputs: list[Tensor], states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         self._state, outputs, self._states = self.step(
-            self.input_tree.filled(inputs), self.state_of(states), self._context
+            self.input_tree.filled(inputs), self.state_of(states), self._context, self._first
         )
         return outputs, self._states
 

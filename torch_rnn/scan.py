@@ -198,8 +198,8 @@ class Scan(nn.Module):
             if (refusal := found.compare(self.cell, arguments, slots, batch, keywords)) is not None:
                 return refusal, []
         if torch.compiler.is_exporting() and not is_jit_tracing():
-            opened = self._look_up(signature.opened(), batch)
-            return opened if isinstance(opened[0], Compiled) else (found, slots)
+            opened, its_slots = self._trace_for(signature.opened(), found.batch)
+            return (found, slots) if opened.refusal or its_slots is None else (opened, its_slots)
         return found, slots
 
     def _look_up(self, signature: Signature, batch: int | range) -> tuple[Compiled | Refusal, list[Tensor]]:

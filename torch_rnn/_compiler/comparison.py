@@ -32,36 +32,44 @@ _EXACT = {"floor", "ceil", "round", "trunc", "sign", "where", "masked_fill", "ca
 
 
 class Sample(NamedTuple):
-    inputs: list[Tensor]  # [STEPS, B, ...]
+    inputs: list[Tensor]  # [steps, B, ...]
     states: list[Tensor]
     contexts: list[Tensor]
 
 
 def sample_of(arguments: Arguments, batch: int) -> Sample | None:
-    """The call's first steps and rows, repeated if there are too few. None if it computes nothing."""
+    """The call's first steps, in rows that take them all without a reset. None if it computes nothing.
+
+    Too few steps are repeated, but only on the CPU: on a GPU an index that runs out of range ends the process.
+    """
     positions = arguments.checked_positions or arguments.positions(False, None, None, None)
-    places = torch.arange(positions.shape.numel(), device=positions.device).view(positions.shape)
-    active = positions.active()
-    is_real = positions.pad(torch.ones_like(places, dtype=torch.bool) if active is None else active)
+    device, active = positions.device, positions.active()
+    places = positions.pad(torch.arange(positions.shape.numel(), device=device).view(positions.shape))
+    is_real = positions.pad(torch.ones(positions.shape, dtype=torch.bool, device=device) if active is None else active)
     if not is_real.any():
         return None
     times = is_real.any(1).nonzero()[:, 0]
-    times = times[torch.arange(STEPS, device=times.device) % len(times)]
-    # A row that skips the first of these steps may hold anything, so a real one takes its place.
-    rows = torch.arange(batch, device=times.device) % positions.rows
-    rows = torch.where(is_real[times[0], rows], rows, is_real[times[0]].byte().argmax())
-    places = positions.pad(places)[times[:, None], rows]
-    places = torch.where(is_real[times[:, None], rows], places, places[0])
-    where = (places,) if positions.packed else (places // positions.rows, places % positions.rows)
+    times = (times.flip(0) if positions.reverse else times)[:STEPS]
+    resets = torch.zeros_like(is_real) if positions.reset is None else positions.pad(positions.reset) & is_real
+    resets = torch.cat([resets, torch.zeros_like(resets[:1])])[times + positions.reverse]
+    goes_on = torch.cat([is_real[times[:1]], is_real[times[1:]] & ~resets[1:]]).cumprod(0).bool()
+    count = int(goes_on.any(1).sum())
+    rows = torch.arange(batch, device=device) % positions.rows
+    rows = torch.where(goes_on[count - 1, rows], rows, goes_on[count - 1].byte().argmax())
+    times = times[torch.arange(STEPS if device.type == "cpu" else count, device=device) % count]
+    where = (places[times[:, None], rows],) if positions.packed else (times[:, None], rows)
     states, contexts = ([each.detach()[rows] for each in group] for group in (arguments.states, arguments.contexts))
+    for each in states:
+        each[resets[0, rows]] = 0
     return Sample([each.detach()[where] for each in arguments.inputs], states, contexts)
 
 
 def made_up_sample(signature: Signature, batch: int) -> Sample:
     """For a call whose tensors are fake."""
+    steps = STEPS if signature.device.type == "cpu" else 1
     groups, generator = dict[str, list[Tensor]](INPUT=[], STATE=[], CONTEXT=[]), torch.Generator()
     for kind, shape, dtype, _ in signature.rows:
-        values = torch.rand([STEPS] * (kind == "INPUT") + [batch, *shape], generator=generator)
+        values = torch.rand([steps] * (kind == "INPUT") + [batch, *shape], generator=generator)
         groups[kind].append((values.round() if dtype == torch.bool else values).to(signature.device, dtype))
     return Sample(*groups.values())
 
@@ -138,8 +146,8 @@ class Comparison:
         self.operator_modes = recording.users_operator_modes()
         self.arithmetic = _Arithmetic()
 
-    def run(self, program: Program, traced: CellCall, notes: list[Place], sample: Sample) -> None:
-        """Raises a `Refusal` at a difference."""
+    def run(self, program: Program, traced: CellCall, notes: list[Place], sample: Sample) -> bool:
+        """Raises a `Refusal` at a difference. Returns False if the data made both raise at once."""
         self.program, self.traced, self.notes = program, traced, notes
         self.guards = Guards(self.cell, self.signature.constants, self.operator_modes)
         flags = iter(has_gradient and dtype.is_floating_point for _, _, dtype, has_gradient in self.signature.rows)
@@ -150,11 +158,12 @@ class Comparison:
         sources = [each for each in sources if each.requires_grad and self.signature.has_gradients]
         sources = [] if self.operator_modes else sources  # which may not be there when backward runs
         states = first.states
-        for time in range(STEPS):
+        for time in range(len(first.inputs[0])):
             arguments = [each[time] for each in first.inputs], states, first.contexts
             if (found := self._compare_step(first, time, arguments, [] if time else sources)) is None:
-                return
+                return time > 0
             states = [each.detach() for each in found[len(program.graph.outputs) :][: len(states)]]
+        return True
 
     def _compare_step(self, sample: Sample, time: int, arguments: Any, sources: list[Tensor]) -> list[Tensor] | None:
         """Returns the program's results, or None if it raises as the cell does."""

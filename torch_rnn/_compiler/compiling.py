@@ -106,13 +106,12 @@ class Compiled:
             with isolated():
                 rows = batch if isinstance(batch, int) else batch[:_SAMPLED_ROWS][-1]
                 sample = sample_of(arguments, rows) if is_real else made_up_sample(self.signature, max(rows, 1))
-                if sample is not None:
-                    comparison.run(self.program, self.call, self.notes, sample)
+                agrees = sample is not None and comparison.run(self.program, self.call, self.notes, sample)
         except Refusal as refusal:
             refusal = Refusal(refusal.reason, refusal.where or self.place)
             self.refusal = self.refusal if comparison.operator_modes else refusal
             return refusal
-        self.is_compared |= is_real and sample is not None and not comparison.operator_modes
+        self.is_compared |= is_real and agrees and not comparison.operator_modes
         return None
 
 

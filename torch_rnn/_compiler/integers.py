@@ -152,7 +152,7 @@ class Integer:
         """Word by word. A result that has no more words than the dtype loses the difference that a sign makes."""
         count = 0 if dtype is None else _count_for(*limits_of(dtype))
         words = (each._unsigned if len(each._unsigned) == count > 0 else each.words for each in (self, other))
-        return itertools.zip_longest(*words, fillvalue=0)
+        return itertools.zip_longest(next(words), next(words), fillvalue=0)
 
     def plus(self, other: "Integer", dtype: torch.dtype | None = None) -> "Integer":
         columns = list(itertools.starmap(_plus, self._terms(other, dtype)))
