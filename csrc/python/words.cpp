@@ -19,7 +19,7 @@ Tensors split_words(const Tensor& given) {
   const auto* const from = static_cast<const char*>(whole.const_data_ptr());
   Tensors words;
   for (int64_t word = 0; word < count; ++word) {
-    float* const to = words.emplace_back(at::detail::empty_cpu(whole.sizes(), at::kFloat)).mutable_data_ptr<float>();
+    auto* const to = words.emplace_back(at::detail::empty_cpu(whole.sizes(), at::kFloat)).mutable_data_ptr<float>();
     for (int64_t place = 0; place < whole.numel(); ++place) to[place] = word_at(from + place * bytes, word);
   }
   return words;
@@ -33,7 +33,7 @@ Tensor join_words(const Tensors& words) {
   for (int64_t word = 0; word < std::ssize(words); ++word) {
     const Tensor& each = words[word];
     TORCH_CHECK(each.is_cpu() && each.is_contiguous() && each.sizes() == whole.sizes(), "join_words takes dense words");
-    const float* const from = each.const_data_ptr<float>();
+    const auto* const from = each.const_data_ptr<float>();
     for (int64_t place = 0; place < whole.numel(); ++place)
       set_word(to + place * bytes, word, static_cast<uint16_t>(static_cast<int32_t>(from[place])));
   }
