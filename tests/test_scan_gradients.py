@@ -36,7 +36,8 @@ def assert_gradients_of_loop(layer, loss, steps=3, extra=None):
     x = values(steps, 2, 4), values(steps, 2, 4) if extra is None else extra.requires_grad_()
     expected = gradients(lambda *each: plain_loop(cell, *each), cell, x, state, loss)
     assert all(each is None or each.isfinite().all() for each in expected)
-    assert_equal_trees(gradients(layer, cell, x, state, loss), expected, 1e-10)
+    for _ in range(2):  # the first pass finds out that the loss leaves something out, and the second is prepared
+        assert_equal_trees(gradients(layer, cell, x, state, loss), expected, 1e-10)
     return expected
 
 

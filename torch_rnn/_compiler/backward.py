@@ -28,6 +28,7 @@ class Backward:
         self, program: "Program", positions: Positions, keywords: dict[str, Any], *groups: list[Tensor]
     ) -> None:
         self.program, self.positions, self.keywords, self.counts = program, positions, keywords, list(map(len, groups))
+        self.is_gated = False  # the operands pass through `_Operands`
         self.pending: tuple[Use, Callable[[], Gradients]] | None = None  # from the results' end to the operands'
 
     def grouped(self, operands: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -35,8 +36,9 @@ class Backward:
         return [[next(rest) for _ in range(count)] for count in self.counts]
 
     def before(self, operands: list[Tensor]) -> list[Tensor]:
-        """What to compute the results from."""
-        if self.program.usage.is_always_whole:
+        """What to compute the results from. Most losses reach everything, and then the gate would only cost time."""
+        self.is_gated = self.program.usage.has_been_partial or recording.is_fake(operands[0])
+        if not self.is_gated:
             return operands
         places = [place for place, each in enumerate(operands) if each.requires_grad]
         gated = dict(zip(places, _Operands.apply(self, places, *(operands[each] for each in places)), strict=True))
@@ -60,6 +62,16 @@ class Backward:
         program = self.program.without(use.dead_results)
         run = partial(program.run_fused, positions=self.positions, keywords=self.keywords)
         return self.without_idle(use, self._again(run, operands, seeds))
+
+    def is_spoilt(self, use: Use, gradients: Gradients) -> bool:
+        return use.has_gaps and self.positions.steps > 0 and _has_nan(gradients)
+
+    def ungated(self, use: Use, operands: Sequence[Tensor], seeds: Gradients) -> Gradients:
+        """What the gate would have given, at the price of a second forward pass. Later calls have the gate."""
+        self.program.usage.has_been_partial = True
+        run = partial(self.program.run_fused, positions=self.positions, keywords=self.keywords)
+        gradients = self.without_idle(use, self._again(run, operands, seeds))
+        return self.repaired(use, operands, seeds) if self.is_spoilt(use, gradients) else gradients
 
     def repaired(self, use: Use, operands: Sequence[Tensor], seeds: Gradients) -> Gradients:
         if use.dead_results and not _has_nan(gradients := self.pruned(use, operands, seeds)):
@@ -112,7 +124,9 @@ class _Results(torch.autograd.Function):
             use = use._replace(has_gaps=False)
         elif (torch.is_grad_enabled() or is_batched or (use and use.needs_loop)) and call.positions.steps > 0:
             return None, *[None] * len(seeds), *call.replayed(context.saved_tensors, seeds)
-        if use and (use.idle or use.has_gaps):
+        if use and (use.idle or use.has_gaps) and any(each is not None for each in seeds):
+            if not call.is_gated:
+                return None, *[None] * len(seeds), *call.ungated(use, context.saved_tensors, seeds)
             call.pending = use, partial(call.repaired, use, context.saved_tensors if use.has_gaps else (), seeds)
         return None, *seeds, *[None] * (len(context.needs_input_grad) - 1 - len(seeds))
 
@@ -134,7 +148,7 @@ class _Operands(torch.autograd.Function):
             return None, None, *gradients
         use, repair = pending
         kept = call.without_idle(use, gradients, context.places)
-        if use.has_gaps and call.positions.steps > 0 and _has_nan(kept):
+        if call.is_spoilt(use, kept):
             repaired = repair()
             kept = [repaired[place] for place in context.places]
         return None, None, *kept

@@ -22,6 +22,7 @@ class Usage:
         self.of = functools.lru_cache(64)(self._of)
         alone = [tuple(each == index for each in range(len(self._reach))) for index in range(len(self._reach))]
         uses = [self._of(each, steps, False) for each in alone if self._reach[each.index(True)] for steps in (1, 2)]
+        self.has_been_partial = False  # in some backward pass
         self.is_always_whole = not any(each.idle or each.has_gaps for each in uses)
 
     def _behind(self, columns: Columns) -> frozenset[Node]:
