@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_rnn
 
-SEEDS = range(*map(int, os.environ.get("SCAN_SEEDS", "0:30").split(":")))
+SEEDS = [*range(*map(int, os.environ.get("SCAN_SEEDS", "0:30").split(":"))), 13670]  # this has found a fault
 INTEGERS = [torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 WIDE, NARROW = [torch.float32, torch.float64], [torch.float16, torch.bfloat16]
 DTYPES = [*INTEGERS, torch.bool, *WIDE, *WIDE, *NARROW]

@@ -28,7 +28,7 @@ from torch_rnn._torch import recording
 STEPS = 3
 _TRIALS = 24  # of other rounding, which grows from 2 to 16 units in the last place
 # These do not round.
-_EXACT = {"floor", "ceil", "round", "trunc", "sign", "where", "masked_fill", "cat", "stack", "clone", "_to_copy"}
+_EXACT = {"floor", "ceil", "round", "trunc", "sign", "where", "masked_fill", "cat", "stack", "clone"}
 
 
 class Sample(NamedTuple):
@@ -101,6 +101,8 @@ class _Arithmetic:
         if self.units == 0 or recording.name_of(operator) in _EXACT or recording.returns_view(operator):
             return result
         results = [each for each in leaves_in(result, Tensor) if each.is_floating_point()]
+        if recording.name_of(operator) == "_to_copy":  # a gradient may be summed before or after it is narrowed
+            return self._disturbed(result) if result.dtype.itemsize < args[0].dtype.itemsize else result
         if recording.written_by(operator):
             for each in results:
                 each.copy_(self._disturbed(each))
