@@ -1,207 +1,163 @@
-"""Follows Python's own calls in a trace: for what the cell's code refers to, side effects, and custom derivatives."""
+"""Follows Python's own calls while a cell runs: for what its code reads, and for its side effects."""
 
-import inspect
-import os
-import random
+import contextlib
+import re
+import sys
+import types
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from torch_rnn._cell_calls import CellCall
-from torch_rnn._compiler.graph import Columns, Custom, Gradient, Level, Node, Pointwise, Refusal, replace_in
-from torch_rnn._compiler.guards import is_users
-from torch_rnn._compiler.shadows import Rows, Shadow
-from torch_rnn._compiler.tracer import Tracer, users_line
+from torch_rnn import _C
+from torch_rnn._compiler.code import is_machinery, is_users, summary_of, users_line
+from torch_rnn._compiler.graph import Refusal
+from torch_rnn._compiler.guards import Guards
 from torch_rnn._torch import recording
 
-EFFECTS = {"print", "open", "input", "write", "read", "readline"}
-SEEDING = {"manual_seed", "seed", "set_state"}  # of a torch.Generator
-_CALL = CellCall.__call__.__code__
-_READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
+# The compiled functions of these packages depend on their arguments alone, and change at most those. Any other might
+# read or do what no check can see.
+_WRITERS = {"builtins", "_operator", "_heapq", "_bisect", "_collections", "collections", "array", "_contextvars"}
+_PURE = _WRITERS | {"math", "cmath", "itertools", "_functools", "functools", "_abc", "_sre", "re", "_struct", "_string"}
+_PURE |= {"_weakref", "weakref", "_warnings", "_typing", "typing", "types", "unicodedata", "_json", "_statistics"}
+_PURE |= {"numpy", "optree", "torch", "torch_rnn"}
+_ALSO_PURE = {
+    *("acquire", "release", "_is_owned", "__enter__", "__exit__"),  # of locks
+    *("_getframe", "_getframemodulename", "exc_info", "intern"),
+}
+_EFFECTS = {"print", "open", "input", "breakpoint"}
+_GETTER = re.compile(r"_?(get|is_|are_)")
+_SETTER = re.compile(r"_?set_(?!grad_enabled|fwd_grad|autocast|multithreading|view_replay)")
 
 
-def _arguments_of(frame: FrameType) -> list[Any]:
-    names = inspect.getargvalues(frame)
-    values = [names.locals[name] for name in names.args[: frame.f_code.co_argcount]]
-    values += names.locals[names.varargs] if names.varargs else ()
-    return values[1:] if values and isinstance(values[0], torch.autograd.function.FunctionCtx) else values
-
-
-def _is_past_apply(frame: FrameType) -> bool:
-    """Between a function's forward and the end of `apply`, only torch's dispatch runs Python, to save a result."""
-    return not recording.is_in_custom_forward() and (
-        frame.f_code.co_name == "__torch_function__" or is_users(frame.f_globals) or frame.f_code is _CALL
+def _package_of(callee: Any) -> str:
+    owner = getattr(callee, "__self__", None)
+    kinds = () if owner is None else (owner if isinstance(owner, type) else type(owner)).__mro__
+    module = getattr(callee, "__module__", None) or next(
+        (each.__module__ for each in kinds if callee.__name__ in vars(each)), "builtins" if kinds else "torch"
     )
-
-
-class _SumsOverRows:
-    """In a custom backward, a sum over the batch is left out, as it is if autograd reduces a weight's gradient itself.
-
-    That is right if the sum is then only scaled, and given to a weight that is spread along the same axes.
-    """
-
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
-        self._shapes: dict[Node, list[int]] = {}  # that each sum would have, with its axes kept
-
-    def __call__(self, x: Tensor, dim: Any = None, keepdim: bool = False, **keywords: Any) -> Tensor:
-        axes = {axis % x.dim() for axis in ([dim] if isinstance(dim, int) else dim or range(x.dim()))}
-        if self.tracer.shadows.batch_axis(x.shape) not in axes or keywords:
-            return x.sum(dim, keepdim, **keywords)
-        terms = x * 1
-        self._shapes[self.tracer.graph.nodes[-1]] = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        return terms
-
-    def suit(self, share: Columns, argument: Tensor) -> bool:
-        graph = self.tracer.graph
-        while self._shapes.keys() & graph.ancestors(share):
-            node = graph.node_of(share[0])
-            if share != node.columns or self.tracer.has_rows(argument):
-                return False
-            if (shape := self._shapes.get(node)) is not None:
-                is_alike = shape == [1] * (len(shape) - argument.dim()) + list(argument.shape)
-                return is_alike and not self._shapes.keys() & graph.ancestors(*node.operands)
-            with_rows = [each for each in node.operands if graph.level_of(each) > Level.WEIGHT]
-            is_scaled = node.name in ("neg", "mul") or (node.name == "div" and with_rows == [node.operands[0]])
-            if not is_scaled or len(with_rows) != 1 or node.arguments.get("rounding_mode"):  # type: ignore[attr-defined]
-                return False
-            share = with_rows[0]
-        return True
+    return "numpy.random" if module.startswith("numpy.random") else str(module).partition(".")[0]
 
 
 class Watcher:
-    """A profile function. `apply` is a C function under any name, so it is known by its effect on autograd."""
+    """A context for one step. It raises a `Refusal` before a side effect that could not be undone."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
-        self._function: tuple[list[Any], int] | None = None  # its arguments, and how many tensors were made before it
-        self._import: FrameType | None = None
+    def __init__(self, guards: Guards, *, hides_inference: bool = False) -> None:
+        """`hides_inference` says that the call is in inference mode, which no trace can be."""
+        self.guards, self.journal, self._hides_inference = guards, guards.journal, hides_inference
+        self.refusal: Refusal | None = None  # the first, which the cell may have caught
+        self.on_event: Callable[[FrameType, str], None] | None = None
+        self.paused = _C.Hook()  # a context in which operators run as they are, and Python's calls go unwatched
+        self.importing: FrameType | None = None  # an import is no part of a step, and must not be cut short
 
-    def __call__(self, frame: FrameType, event: str, callee: Any) -> None:
-        if frame is self._import and event == "return":
-            self._import, self.tracer.is_paused = None, False
-        if self.tracer.is_paused:
-            return
+    def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        # Python 3.12 sends no events for instructions unless some frame has asked before.
+        sys._getframe().f_trace_opcodes = self.journal.has_rivals
+        try:
+            self.paused.start(self._receive, self.journal.note, self.journal.has_rivals)
+            results = step(*arguments)
+        finally:
+            self.paused.stop()
+        if self.refusal is not None:
+            raise self.refusal
+        return results
+
+    def call_from_event(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Python sends no events from within one, unless it is told to."""
+
+        def call() -> Any:
+            with self.paused:  # Python 3.11 looks again whether to send them only as a pause ends
+                pass
+            return function(*arguments)
+
+        return sys.call_tracing(call, ())
+
+    def _receive(self, frame: FrameType, event: str, callee: Any) -> list[Any] | None:
+        """Returns what the next instruction may write to."""
+        if self.importing is not None:
+            if frame is self.importing and event == "return":
+                self.journal.collect(keeps=False)
+                self.guards.watch_after_import()
+                self.importing = None
+            return None
+        if event == "opcode":
+            return self._written_by_instruction(frame)
         if event == "call" and frame.f_code.co_filename == "<frozen importlib._bootstrap>":
-            self._import, self.tracer.is_paused = frame, True  # it is no part of a step, and must not be cut short
-            return
-        if self._function is not None and _is_past_apply(frame):
-            (arguments, first), self._function = self._function, None
-            self._finish_function(arguments, self.tracer.made[first:])
-        elif self._function is None and event == "call" and recording.is_in_custom_forward():
-            self._function = _arguments_of(frame), len(self.tracer.made)
-        if event == "call":
-            with self.tracer.paused():
-                self._enter(frame)
-        elif event == "c_call":
-            name, owner = callee.__name__, getattr(callee, "__self__", None)
-            is_random = isinstance(owner, random.Random) or (isinstance(owner, torch.Generator) and name in SEEDING)
-            if name in EFFECTS or getattr(callee, "__module__", "") == "time" or is_random:
-                raise Refusal(f"the cell calls {name}, which must happen in every step", users_line())
+            self.importing = frame
+            self.journal.collect()
+            return None
+        is_watched = not is_machinery(frame.f_globals.get("__name__"))
+        if self.refusal is None:  # or the cell is cleaning up
+            try:
+                self._examine(frame, event, callee, is_watched)
+            except Refusal as refusal:
+                refusal.where, self.refusal = refusal.where or users_line(), refusal
+                raise
+        if not (is_watched and self.journal.has_rivals):
+            return None
+        if event == "call" and any(summary_of(frame.f_code)[-2:]):
+            frame.f_trace, frame.f_trace_opcodes = _ignore, True  # Python 3.13 asks for both
+        return self._written_by_call(callee) if event == "c_call" else None
+
+    def _examine(self, frame: FrameType, event: str, callee: Any, is_watched: bool) -> None:
+        if self.on_event is not None:
+            self.on_event(frame, event)
+        if event == "call" and (wrapper := recording.wrapper_in(frame)):
+            raise Refusal(f"the cell runs under {wrapper}; apply that to the whole Scan instead")
+        if is_watched and event in ("call", "c_call"):
+            with self.paused:
+                self._enter(frame) if event == "call" else self._call_compiled(callee, is_users(frame.f_globals))
 
     def _enter(self, frame: FrameType) -> None:
-        guards = self.tracer.guards
-        if is_users(frame.f_globals):
-            guards.watch_names(frame.f_code, frame.f_globals)
-        elif frame.f_code is _READ_ENVIRONMENT:
-            guards.watch_environment()
-        elif wrapper := recording.wrapper_in(frame):
-            raise Refusal(f"the cell runs under {wrapper}; apply that to the whole Scan instead", users_line())
-        else:
-            guards.watch_method(frame)
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        if module in ("queue", "ctypes", "subprocess") or (module, code.co_name) == ("threading", "current_thread"):
+            raise Refusal(f"the cell uses {module}, which must happen in every step")
+        if is_users(frame.f_globals) and not self.guards.reaches(code) and not str(module).startswith("namedtuple_"):
+            where = f"{code.co_filename}:{code.co_firstlineno}"
+            raise Refusal(f"the cell reaches {code.co_name} in a way that cannot be watched", where)
+        self.guards.watch_code(code, frame.f_globals)
 
-    def _finish_function(self, arguments: list[Any], made: list[Tensor]) -> None:
-        tracer = self.tracer
-        with tracer.paused():
-            nodes = [each.grad_fn for each in made if each.grad_fn not in tracer.finished_functions]
-            context = next((each for each in reversed(nodes) if recording.function_of(each) is not None), None)
-            if context is None:
-                return  # nothing needs a gradient
-            tracer.shadows.where = users_line()
-            outputs = {each.output_nr: each for each in made if each.grad_fn is context}
-            tracer.finished_functions.add(context)
-            if not any(isinstance(each, Tensor) and tracer.has_rows(each) for each in arguments):
-                self._of_weights(recording.function_of(context), arguments, outputs)
-                return
-        try:
-            shadows = {number: self._of_rows(context, arguments, outputs, number) for number in outputs}
-        except Refusal as refusal:
-            refusal.where = refusal.where or tracer.shadows.where
-            raise
-        with tracer.paused():
-            for number, output in outputs.items():
-                tracer.separate(output)
-                tracer.give_shadow(output, shadows[number])
+    def _call_compiled(self, callee: Any, is_users_call: bool) -> None:
+        name, package, owner = callee.__name__, _package_of(callee), getattr(callee, "__self__", None)
+        is_free = owner is None or isinstance(owner, types.ModuleType) or "pybind" in type(owner).__module__
+        is_free |= type(owner).__name__ == "PyCapsule"
+        if name == "is_inference_mode_enabled" and is_users_call and self._hides_inference:
+            raise Refusal("the cell asks for inference mode, which a trace cannot be in")
+        if (
+            package in ("torch", "numpy", "_thread", "sys")
+            and name not in _ALSO_PURE
+            and is_free
+            and _GETTER.match(name)
+        ):
+            with contextlib.suppress(TypeError, RuntimeError):  # it takes arguments
+                if isinstance(callee(), (int, float, str, dict, torch.dtype)):
+                    self.guards.watch_getter(callee)
+            return
+        is_pure = package in _PURE or (package in ("_thread", "sys") and name in _ALSO_PURE)
+        is_effect = name in _EFFECTS or (package == "torch" and is_free and _SETTER.match(name))
+        if not is_pure or is_effect or (isinstance(owner, torch.Generator) and name != "get_state"):
+            raise Refusal(f"the cell calls {name}, which must happen in every step")
 
-    def _of_weights(self, function: Any, arguments: list[Any], outputs: dict[int, Tensor]) -> None:
-        """torch runs it once for each call."""
-        used = replace_in(arguments, Tensor, lambda each: self.tracer.meaning(each, True))
-        for number, output in outputs.items():
+    def _written_by_instruction(self, frame: FrameType) -> list[Any] | None:
+        summary = summary_of(frame.f_code)
+        is_setter_call = frame.f_lasti in summary.setter_calls
+        if frame.f_lasti in summary.stores or (is_setter_call and is_users(frame.f_globals)):
+            return self.journal.views()
+        if not is_setter_call:
+            return None
+        # Other threads may run as a call ends, so `Module.__setattr__` answers only for the objects at hand.
+        views = [each for value in frame.f_locals.values() for each in (value, getattr(value, "__dict__", None))]
+        return list({id(each): each for each in views if self.journal.has(each)}.values())
 
-            def apply(*values: Any, number: int = number) -> Any:
-                result = function.apply(*values)
-                return result if isinstance(result, Tensor) else result[number]
+    def _written_by_call(self, callee: Any) -> list[Any] | None:
+        owner, package = getattr(callee, "__self__", None), _package_of(callee)
+        if self.journal.has(owner):
+            return [owner]
+        if package == "builtins" and callee.__name__ not in ("setattr", "delattr", "extend", "append", "clear", "pop"):
+            return None
+        return self.journal.views() if package in _WRITERS or package == "numpy" else None
 
-            apply.__name__ = function.__name__
-            self.tracer.separate(output)
-            self.tracer.give_weight(
-                output, self.tracer.shadows.weight(apply, *used, shape=output.shape, dtype=output.dtype)
-            )
 
-    def _of_rows(self, context: Any, arguments: list[Any], outputs: dict[int, Tensor], number: int) -> Shadow:
-        """Traces the function's backward for the gradient of one output."""
-        tracer, shadows, output = self.tracer, self.tracer.shadows, outputs[number]
-        name, where = recording.function_of(context).__name__, shadows.where
-        with tracer.paused():
-            value = tracer.rules.spread(tracer.meaning(output, False))
-            rows = Rows(shadows.batch, [value.ids], name)
-            meanings = [value, *(tracer.meaning(each, False) for each in arguments if isinstance(each, Tensor))]
-            level = max(node.level for each in meanings for node in shadows.nodes_in(tracer.rules.spread(each)))
-            gradient = shadows.add(
-                Gradient(name="gradient", width=rows.count, dtype=output.dtype, level=max(level, Level.CONTEXT))
-            )
-            given = [torch.zeros_like(outputs.get(index, output)) for index in range(max(outputs) + 1)]
-            for index, tensor in enumerate(given):
-                zeros = shadows.with_rows(shadows.constant(0, tensor.dtype), tensor.shape)
-                tracer.give_shadow(tensor, rows.shadow(gradient) if index == number else zeros)
-        sums = _SumsOverRows(tracer)
-        outer, tracer.sum_over_rows = tracer.sum_over_rows, sums
-        with torch.enable_grad():  # as for a second derivative
-            shares = context.apply(*given)
-        tracer.sum_over_rows = outer
-        with tracer.paused():
-            inputs, columns = [], []
-            for argument, share in zip(arguments, shares if isinstance(shares, tuple) else [shares], strict=False):
-                if share is None or not isinstance(argument, Tensor) or not argument.requires_grad:
-                    continue
-                if share.shape != output.shape or not tracer.has_rows(share):
-                    raise Refusal(f"the backward of {name} is not pointwise", where)
-                inputs.append(
-                    rows.columns(tracer.rules.spread(tracer.meaning(argument, True)).ids.expand(output.shape))
-                )
-                columns.append(rows.columns(tracer.rules.spread(tracer.meaning(share, True)).ids))
-                if not sums.suit(columns[-1], argument):
-                    raise Refusal(f"the backward of {name} mixes the rows of the batch", where)
-            self._check_pointwise(name, gradient, columns, where)
-            shadows.where = where
-            node = Custom(
-                name=name,
-                width=rows.count,
-                dtype=output.dtype,
-                operands=(rows.columns(value.ids), *inputs),
-                gradient=gradient,
-                shares=tuple(columns),
-            )
-            return rows.shadow(shadows.add(node))
-
-    def _check_pointwise(self, name: str, gradient: Gradient, shares: list[tuple[int, ...]], where: str) -> None:
-        """Each unit of the gradient may reach only the same unit of a share."""
-        graph, reached = self.tracer.graph, {gradient}
-        for node in [*graph.ancestors(*shares), None]:
-            for columns in shares if node is None else node.operands:
-                if (used := next((each for each in graph.nodes_in(columns) if each in reached), None)) is not None:
-                    if columns != used.columns or not isinstance(node, (Pointwise, type(None))):
-                        raise Refusal(f"the backward of {name} is not pointwise", where)
-                    reached.add(node)  # type: ignore[arg-type]
+def _ignore(*_: Any) -> None:
+    return None
