@@ -146,7 +146,9 @@ def on_emulator(path: Path, objects: list[Object], emulator: Path, *flags: str, 
 def build_emulator(directory: Path, torch: Torch) -> None:
     binaries = []
     for folder, flags in ((directory / "sanitized", SANITIZERS), (directory / "plain", [])):
-        emulator = Binary(folder / "libemulator.so", emulator_objects(folder, torch, *flags), ["-Wl,-soname,libemulator.so", *flags])
+        emulator = Binary(
+            folder / "libemulator.so", emulator_objects(folder, torch, *flags), ["-Wl,-soname,libemulator.so", *flags]
+        )
         users = [on_emulator(folder / LIBRARY_NAME, emulated_kernel_objects(folder, *flags), folder, *flags)]
         if flags:
             program = [faulty_program(folder, *flags)]

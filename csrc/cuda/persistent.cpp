@@ -23,7 +23,9 @@ device::Math math_of(const Tensor& input, bool uses_tf32) {
 std::string digest_of_plan(const LaunchPlan& plan) {
   std::ostringstream text;
   const auto add = [&text](const auto&... words) { ((text << words << ' '), ...); };
-  const auto add_place = [&](const codegen::Place& each) { add(int{each.buffer.kind}, each.buffer.index, each.offset); };
+  const auto add_place = [&](const codegen::Place& each) {
+    add(int{each.buffer.kind}, each.buffer.index, each.offset);
+  };
   add(device_headers_digest());
   for (const auto& task : plan.tasks) {
     if (const auto* kernel = std::get_if<Kernel>(&task)) {
@@ -31,7 +33,8 @@ std::string digest_of_plan(const LaunchPlan& plan) {
       continue;
     }
     const auto& [target, matrix, narrow, wide, adds] = std::get<codegen::Multiplication>(task);
-    add(static_cast<int>(target), matrix.weight, matrix.first_row, matrix.parts, matrix.units, matrix.depth, matrix.blocks, adds);
+    add(static_cast<int>(target), matrix.weight, matrix.first_row, matrix.parts, matrix.units, matrix.depth,
+        matrix.blocks, adds);
     add_place(narrow);
     add_place(wide);
   }
@@ -141,7 +144,8 @@ class PersistentKernels::Runner {
 
   void multiply(const Side& side, const codegen::Multiplication& task) const {
     const Pass& pass = side.pass;
-    const Tensor& weights = (task.target == Target::kMatrixGradient ? pass.weight_grads : pass.weights)[task.matrix.weight];
+    const Tensor& weights =
+        (task.target == Target::kMatrixGradient ? pass.weight_grads : pass.weights)[task.matrix.weight];
     const Tensor &narrow = tensor_of(side, task.narrow.buffer), &wide = tensor_of(side, task.wide.buffer);
     if (!weights.defined() || !narrow.defined()) return;  // only the other direction wants this gradient
     const bool adds = task.adds || (pass.adds_to_first_output && task.narrow.buffer == Buffer{Buffer::kOutput, 0});
@@ -155,13 +159,15 @@ class PersistentKernels::Runner {
     const codegen::Tiling& tiling = kernel.tiling;
     const bool is_grid = tiling.transport == Transport::kGrid;
     const bool has_passes = kernel.most_teams < INT32_MAX;
-    const int64_t most_teams = is_trial_ && has_passes ? std::min<int64_t>(kernel.most_teams, kTrialTeams) : kernel.most_teams;
+    const int64_t most_teams =
+        is_trial_ && has_passes ? std::min<int64_t>(kernel.most_teams, kTrialTeams) : kernel.most_teams;
     const int64_t row_sets = divide_up(first_.rows(), kernel.team_rows);
     const int64_t lanes =
         kernel.has_states ? 1 : std::min(is_trial_ ? 2 : divide_up(most_teams, row_sets), first_.steps());
     const int64_t teams = std::min(row_sets * lanes, most_teams), sides = std::ssize(sides_);
     const Tensor exchange =
-        is_grid ? first_.input().new_zeros({sides * kernel.heads * teams * kernel.exchange_words}, at::kLong) : Tensor();
+        is_grid ? first_.input().new_zeros({sides * kernel.heads * teams * kernel.exchange_words}, at::kLong)
+                : Tensor();
 
     device::Arguments<device::kMostArrays> arguments{.steps = static_cast<int>(first_.steps()),
                                                      .rows = static_cast<int>(first_.rows()),
@@ -198,15 +204,17 @@ class PersistentKernels::Runner {
     int64_t count = 0, widest = 0;
     const auto launch_list = [&] {
       constexpr int kThreads = 32 * ColumnSums::kWarps;
-      if (count > 0) products_.gpu.launch(functions_.back(), {{divide_up(widest, 32), count, 1}, kThreads, 4 * kThreads}, &list);
+      if (count > 0)
+        products_.gpu.launch(functions_.back(), {{divide_up(widest, 32), count, 1}, kThreads, 4 * kThreads}, &list);
       count = widest = 0;
     };
     for (const Side& side : sides_) {
       for (const auto& [to, units, task, column] : side.plan.vector_gradients) {
         const Tensor &grad = side.pass.weight_grads[to.buffer.index], sums = task >= 0 ? side.sums[task] : Tensor();
         if (!grad.defined()) continue;
-        list.sums[count++] = {address<float>(sums, 0, column), address(grad, 0, to.offset), task >= 0 ? sums.size(1) : 0,
-                              task >= 0 ? static_cast<int>(sums.size(0)) : 0, static_cast<int>(units), grad.scalar_type() == at::kFloat};
+        list.sums[count++] = {address<float>(sums, 0, column), address(grad, 0, to.offset),
+                              task >= 0 ? sums.size(1) : 0,    task >= 0 ? static_cast<int>(sums.size(0)) : 0,
+                              static_cast<int>(units),         grad.scalar_type() == at::kFloat};
         widest = std::max(widest, units);
         if (count == ColumnSums::kMost) launch_list();
       }
@@ -263,8 +271,8 @@ std::shared_ptr<const PersistentKernels> PersistentKernels::find(std::span<const
   constexpr int64_t kMostSize = 1 << 30;
   if (std::max(directions.front().steps(), directions.front().rows()) > kMostSize)
     throw codegen::Unsupported("the call has more than 2^30 steps or rows");
-  const Request request{&products.gpu, {directions.front().step, directions.back().step},
-                        configuration_of(directions, products)};
+  const Request request{
+      &products.gpu, {directions.front().step, directions.back().step}, configuration_of(directions, products)};
   return memo.find_shared(request, [&] { return PersistentKernels(directions, request.configuration); });
 }
 
@@ -310,7 +318,8 @@ void PersistentKernels::run(std::span<const Pass> directions, const Products& pr
   lock.unlock();
   const size_t together = is_joint_ ? directions.size() : 1;
   for (size_t first = 0; first < directions.size(); first += together)
-    Runner(directions.subspan(first, together), std::span(directions_).subspan(first, together), products, is_trial).run();
+    Runner(directions.subspan(first, together), std::span(directions_).subspan(first, together), products, is_trial)
+        .run();
 }
 
 void pass_states_through(std::span<const Pass> directions) {

@@ -145,7 +145,8 @@ class ScriptRunner {
   // Products meet only contiguous tensors and their columns.
   Columns columns_at(Script::Place place) const {
     const Script::Buffer& buffer = script_->buffers[place.buffer];
-    return {tensors_[place.buffer], place.part * buffer.units, tensors_[buffer.whole >= 0 ? buffer.whole : place.buffer].size(-1)};
+    return {tensors_[place.buffer], place.part * buffer.units,
+            tensors_[buffer.whole >= 0 ? buffer.whole : place.buffer].size(-1)};
   }
 
   int64_t bytes_between_times(Script::Place place) const {
@@ -248,7 +249,8 @@ const char* stepwise_obstacle(const Tensor& input) {
   if (launchers() == nullptr) return "this build has no precompiled CUDA kernels; `python -m torch_rnn.check` says why";
   if (!has_fused_dtype(input)) return "the CUDA kernels take float64, float32, float16 and bfloat16 only";
   if (!has_kernels_for(input))
-    return "this build has no precompiled CUDA kernels for this GPU; rebuild with it in TORCH_CUDA_ARCH_LIST, if nvcc supports it";
+    return "this build has no precompiled CUDA kernels for this GPU; rebuild with it in TORCH_CUDA_ARCH_LIST, if nvcc "
+           "supports it";
   const Gpu* gpu = gpu_of(input);
   if (gpu != nullptr && gpu->architecture() < 80 && input.scalar_type() == at::kBFloat16)
     return "the CUDA kernels need sm_80 or newer for bfloat16";

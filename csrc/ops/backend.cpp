@@ -31,7 +31,8 @@ const char* stepwise_obstacle(const Call& call, const Description& stack) {
       if (const char* obstacle = step ? cuda::script_obstacle(*step) : nullptr) return obstacle;
     }
   }
-  return has_failed_stepwise(call) ? "the stepwise kernels for this call failed their first-use check on this GPU" : nullptr;
+  return has_failed_stepwise(call) ? "the stepwise kernels for this call failed their first-use check on this GPU"
+                                   : nullptr;
 }
 
 // `persistent` comes before the others only where tuner.h has measured it.
@@ -72,8 +73,8 @@ const char* obstacle_for(Engine engine, const Call& call) {
 }
 
 Engine engine_after(const KernelFault& fault, const Call& call) {
-  TORCH_CHECK(call.options.backend != "persistent", call.options.title(), ": backend='persistent' cannot run: ",
-              fault.what());
+  TORCH_CHECK(call.options.backend != "persistent", call.options.title(),
+              ": backend='persistent' cannot run: ", fault.what());
   return choose_on_gpu(call, false).engine;
 }
 

@@ -21,8 +21,8 @@ Tensors try_engine(Job job, Engine engine, bool trains) {
   job.engine = engine;
   if (!trains) return job.forward(nullptr);
   Tensors saved, values = job.forward(&saved);
-  const Tensors grads = job.backward(saved, trial_gradients(values, job.call.input),
-                                     std::vector(job.call.differentiable().size(), true));
+  const Tensors grads =
+      job.backward(saved, trial_gradients(values, job.call.input), std::vector(job.call.differentiable().size(), true));
   values.insert(values.end(), grads.begin(), grads.end());
   return values;
 }

@@ -29,8 +29,7 @@ void OwnKernels::forward(const Work& work, const Tensors& results, const Saved& 
 void OwnKernels::backward(const Work& work, const Saved& saved, const Tensors& result_grads,
                           const Tensors& grads) const {
   if (recomputes) return backward_from_checkpoints({runner}, work, saved, result_grads, grads);
-  runner ? cuda::backward(runner, work, saved, result_grads, grads)
-                    : cpu::backward(work, saved, result_grads, grads);
+  runner ? cuda::backward(runner, work, saved, result_grads, grads) : cpu::backward(work, saved, result_grads, grads);
 }
 
 }  // namespace torch_rnn

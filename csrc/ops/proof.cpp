@@ -81,7 +81,8 @@ std::string outline_of(const step::Step& step) {
     for (const step::Phase& phase : phases) {
       const auto* pointwise = std::get_if<step::Pointwise>(&phase);
       const auto* product = std::get_if<step::Product>(&phase);
-      const int detail = pointwise != nullptr ? pointwise->kernel : int{product != nullptr && product->matrix.blocks > 1};
+      const int detail =
+          pointwise != nullptr ? pointwise->kernel : int{product != nullptr && product->matrix.blocks > 1};
       if (pointwise == nullptr || (detail != step::number_of<DropOut>() && detail != step::number_of<ZoneOut>()))
         outline.append(" ").append(std::to_string(phase.index())).append(":").append(std::to_string(detail));
     }
@@ -94,8 +95,8 @@ Key key_of(const Call& call) {
 }
 
 // In inference, in training and backward. With two steps, the second runs from the end.
-std::string test_stepwise(std::span<const std::shared_ptr<const step::Step>> steps, const Tensor& like, bool allows_tf32,
-                          bool has_bool_inputs) {
+std::string test_stepwise(std::span<const std::shared_ptr<const step::Step>> steps, const Tensor& like,
+                          bool allows_tf32, bool has_bool_inputs) {
   constexpr int64_t kSteps = 4, kRows = 3;
   const c10::DeviceGuard on_device(like.device());
   try {
@@ -140,8 +141,9 @@ std::pair<std::string, bool> stepwise_verdict(const Key& key, const Tensor& like
   if (const std::optional<std::string> known = verdicts().find(key)) return {*known, false};
   if (!verdicts().checks || cuda::is_traced(like)) return {};
   if (cuda::may_be_captured(like)) {
-    TORCH_WARN("torch_rnn: a CUDA graph captures 'stepwise' kernels that have not had their first-use check. "
-               "Run the call once before the capture");
+    TORCH_WARN(
+        "torch_rnn: a CUDA graph captures 'stepwise' kernels that have not had their first-use check. "
+        "Run the call once before the capture");
     return {};
   }
   const std::string fault = test();
@@ -175,7 +177,8 @@ std::string try_persistent(std::span<const cuda::Pass> directions, const cuda::P
   const Key key = key_of(first.input(), products.uses_tf32, "passed " + kernels->digest());
   if (verdicts().checks && !verdicts().find(key)) {
     if (products.gpu.is_capturing()) {
-      constexpr char kReason[] = "their first-use check cannot run during CUDA graph capture. Run the call once before it";
+      constexpr char kReason[] =
+          "their first-use check cannot run during CUDA graph capture. Run the call once before it";
       TORCH_WARN(first.title, ": this graph does not use the 'persistent' kernels, because ", kReason);
       throw KernelFault(kReason);
     }
@@ -216,9 +219,10 @@ std::string fault_of_step(const Tensor& like, const std::shared_ptr<const step::
                       }).first;
   const at::ScalarType sums = like.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
   if (fault.empty()) {
-    fault = stepwise_verdict({like.device().index(), sums, false, "text " + std::to_string(std::hash<std::string>()(text))}, like, [&] {
-              return test_stepwise({&step, 1}, like.new_empty({0}, sums), false, false);
-            }).first;
+    fault =
+        stepwise_verdict({like.device().index(), sums, false, "text " + std::to_string(std::hash<std::string>()(text))},
+                         like, [&] { return test_stepwise({&step, 1}, like.new_empty({0}, sums), false, false); })
+            .first;
   }
   return fault.empty() ? fault
                        : c10::str("the 'stepwise' kernels for this step in ", dtype_name(like.scalar_type()),
@@ -269,7 +273,8 @@ void run_persistent(std::span<const cuda::Pass> directions, const cuda::Products
   if (fault.empty()) return;
   if (ban_persistent(first, products.uses_tf32, fault)) {
     TORCH_WARN(first.title, ": the 'persistent' kernels for ", dtype_name(first.input().scalar_type()),
-               " failed their first-use check on ", first.input().device(), ", and are not used: ", fault, kPleaseReport);
+               " failed their first-use check on ", first.input().device(), ", and are not used: ", fault,
+               kPleaseReport);
   }
   throw KernelFault("its kernels failed their first-use check: " + fault);
 }

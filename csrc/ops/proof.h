@@ -25,8 +25,8 @@ std::string fault_of_step(const Tensor& like, const std::shared_ptr<const step::
 
 // ---- `persistent`, whose kernels are checked within the call, in the very configuration that it needs.
 
-// The persistent kernels cannot run this call, which has written nothing that counts. If they are faulty, the user has been
-// warned.
+// The persistent kernels cannot run this call, which has written nothing that counts. If they are faulty, the user has
+// been warned.
 struct KernelFault : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -29,8 +29,15 @@ void run_on_cpu(const Pass& pass) {
   };
   Description description{1, 1, pass.runs_backwards};
   description.steps[0][0] = pass.step;
-  Operands operands{.input = pass.input(), .hx = {}, .weights = pass.weights, .lengths = {}, .mask = pass.active,
-                    .reset = pass.reset, .batch_sizes = {}, .sorted_indices = {}, .dropout_mask = {}};
+  Operands operands{.input = pass.input(),
+                    .hx = {},
+                    .weights = pass.weights,
+                    .lengths = {},
+                    .mask = pass.active,
+                    .reset = pass.reset,
+                    .batch_sizes = {},
+                    .sorted_indices = {},
+                    .dropout_mask = {}};
   append(operands.hx, pass.first_states);
   Work work{operands, std::make_shared<const Description>(description), {}, {}, true, "torch_rnn"};
   const at::TensorList inputs = pass.inputs;
@@ -57,7 +64,8 @@ Tensors outcome_of(const Passes& passes) {
     if (tensor.defined()) outcome.push_back(tensor.cpu().to(at::kDouble));
   };
   for (const Pass& pass : passes) {
-    for (const Tensors* list : {&pass.outputs, &pass.last_states, &pass.weight_grads}) std::ranges::for_each(*list, add);
+    for (const Tensors* list : {&pass.outputs, &pass.last_states, &pass.weight_grads})
+      std::ranges::for_each(*list, add);
     if (pass.backward || !pass.records.defined()) continue;
     Tensor records = pass.records.cpu().flatten(0, -2);
     if (pass.record_index.defined()) records = records.flip(0);
@@ -65,7 +73,8 @@ Tensors outcome_of(const Passes& passes) {
     for (int index = 0; index < std::ssize(pass.step->values); ++index) {
       const step::Value& value = pass.step->values[index];
       const int64_t first = record_offset(*pass.step, index, bytes), width = step::padded_units(value.units, bytes);
-      for (int part = 0; part < value.parts && value.saved; ++part) add(records.narrow(1, first + part * width, value.units));
+      for (int part = 0; part < value.parts && value.saved; ++part)
+        add(records.narrow(1, first + part * width, value.units));
     }
   }
   return outcome;
@@ -170,7 +179,8 @@ class Problem {
         pass.inputs.push_back(active_.defined() ? values(sizes).mul(active_.unsqueeze(2)) : values(sizes));
       }
     }
-    for (const step::Slice context : step.contexts) pass.contexts.push_back(values({test_.rows, step.units_of(context)}));
+    for (const step::Slice context : step.contexts)
+      pass.contexts.push_back(values({test_.rows, step.units_of(context)}));
     for (const step::Slice output : step.outputs) pass.outputs.push_back(unwritten(of_tokens(step.units_of(output))));
     for (const step::Step::State& state : step.states) {
       pass.first_states.push_back(values({test_.rows, step.units_of(state.previous)}));
@@ -242,7 +252,8 @@ Comparison compare(const Tensors& actual, const Tensors& exact, const Tensors& r
     comparison.is_whole &= !left_out.any().item<bool>();
     // A gradient that cancels to nothing still has the rounding of its terms.
     const double size = std::max(size_of(exact[index]), 1.0), error = size_of(actual[index].sub(exact[index]));
-    if (comparison.fault.empty() && !(error <= precision.tolerance * size + precision.times * size_of(rough[index].sub(exact[index]))))
+    if (comparison.fault.empty() &&
+        !(error <= precision.tolerance * size + precision.times * size_of(rough[index].sub(exact[index]))))
       comparison.fault = c10::str("tensor ", index, " of a small problem errs by ", error / size);
   }
   return comparison;

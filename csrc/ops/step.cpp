@@ -141,7 +141,10 @@ TORCH_LIBRARY_FRAGMENT(torch_rnn, library) {
   library.def(c10::str("_scan_step_and_save(", kArguments, " -> (Tensor[], Tensor[])").c_str(), tags);
   const char* backward_arguments = "Tensor?[] result_grads, Tensor[] saved, bool[] wanted, ";
   library.def(c10::str("_scan_step_backward(", backward_arguments, kArguments, " -> Tensor[]").c_str(), tags);
-  library.def("_explain_step(Tensor like, str step, *, str backend='auto', bool trains=False, bool recompute=False) -> (str, str)", explain_step);
+  library.def(
+      "_explain_step(Tensor like, str step, *, str backend='auto', bool trains=False, bool recompute=False) -> (str, "
+      "str)",
+      explain_step);
   using torch::CppFunction;
   for (const auto key : {c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::Meta}) {
     library.impl("_scan_step", torch::dispatch(key, CppFunction::makeFromBoxedFunction<scan_step>()));

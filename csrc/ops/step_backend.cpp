@@ -38,7 +38,8 @@ StepChoice choose_on_gpu(const StepCall& call) {
   }
   const char* obstacle = cuda::stepwise_obstacle(call.like);
   if (obstacle == nullptr) obstacle = cuda::script_obstacle(call.stack.first());
-  const std::string not_stepwise = obstacle != nullptr ? obstacle : fault_of_step(call.like, call.stack.step_of(0, 0), call.text);
+  const std::string not_stepwise =
+      obstacle != nullptr ? obstacle : fault_of_step(call.like, call.stack.step_of(0, 0), call.text);
   if (not_stepwise.empty() || call.backend == "stepwise") return {Engine::kStepwise, not_stepwise};
   if (const char* other = not_persistent()) return {Engine::kStepwise, c10::str(other, ", and ", not_stepwise)};
   if (obstacle == nullptr) warn_once(not_stepwise);
@@ -63,7 +64,8 @@ StepChoice choose_for_step(const StepCall& call) {
   if (cuda::is_on_gpu(like)) return choose_on_gpu(call);
   if (!like.is_cpu() && !like.is_meta()) return {Engine::kCpu, c10::str("no engine runs a step on ", like.device())};
   if (call.backend != "auto" && !like.is_meta()) return {Engine::kCpu, "it needs CUDA tensors"};
-  return {Engine::kCpu, has_fused_dtype(like) ? "" : "the fused engine takes float64, float32, float16 and bfloat16 only"};
+  return {Engine::kCpu,
+          has_fused_dtype(like) ? "" : "the fused engine takes float64, float32, float16 and bfloat16 only"};
 }
 
 Choice tuned_for_step(const StepCall& call, Engine by_rule, int64_t steps, int64_t rows, bool trains, bool recomputes,
@@ -71,8 +73,9 @@ Choice tuned_for_step(const StepCall& call, Engine by_rule, int64_t steps, int64
   if (by_rule != Engine::kStepwise || call.backend != "auto" || cuda::is_traced(call.like)) return {by_rule, nullptr};
   const std::string subject = std::to_string(std::hash<std::string>()(call.text)) + (recomputes ? " recompute" : "");
   const auto has_stepwise = [](bool /*may_run*/) { return true; };
-  return tuned_choice({"Scan", call.like, call.stack, steps, rows, trains, cuda::matmul_allows_tf32(), subject, has_stepwise, false},
-                      {by_rule, nullptr}, trial);
+  return tuned_choice(
+      {"Scan", call.like, call.stack, steps, rows, trains, cuda::matmul_allows_tf32(), subject, has_stepwise, false},
+      {by_rule, nullptr}, trial);
 }
 
 }  // namespace torch_rnn

@@ -51,7 +51,8 @@ StepJob::StepJob(c10::ArrayRef<c10::IValue> arguments)
 
   const auto [engine, obstacle] = choose_for_step(call());
   if (obstacle.empty()) by_rule_ = engine;
-  TORCH_CHECK(obstacle.empty() || call().backend == "auto", kTitle, ": backend='", call().backend, "' cannot run: ", obstacle);
+  TORCH_CHECK(obstacle.empty() || call().backend == "auto", kTitle, ": backend='", call().backend,
+              "' cannot run: ", obstacle);
   // A cell that was fused for `persistent` alone must go on working after those kernels have failed.
   TORCH_CHECK(obstacle.empty() || has_failed_persistent(*description_, operands_.input, cuda::matmul_allows_tf32()),
               kTitle, ": the step cannot run, because ", obstacle);
@@ -76,7 +77,8 @@ Tensors StepJob::on_settled_engine(bool trains, const Trial& trial, const Run& r
   if (by_rule_ == Engine::kCpu) return run(Engine::kCpu);
   const int64_t steps = (operands_.is_packed() ? operands_.batch_sizes : operands_.input).size(0);
   try {
-    return run(tuned_for_step(call(), by_rule_, steps, states_.front().size(0), trains, trains && recomputes_, trial).engine);
+    return run(
+        tuned_for_step(call(), by_rule_, steps, states_.front().size(0), trains, trains && recomputes_, trial).engine);
   } catch (const KernelFault& fault) {
     TORCH_CHECK(call().backend == "auto", kTitle, ": backend='persistent' cannot run: ", fault.what());
     return run(by_rule_ == Engine::kStepwise ? by_rule_ : Engine::kCpu);
@@ -154,7 +156,8 @@ Tensors StepJob::forward(Tensors* saved) const {
     Tensors kept, values = forward_on(engine, saved != nullptr ? &kept : nullptr);
     if (saved == nullptr) return values;
     const std::vector wanted(inputs_.size() + states_.size() + operands_.weights.size(), true);
-    std::ranges::copy(backward_on(engine, trial_gradients(values, operands_.input), kept, wanted), std::back_inserter(values));
+    std::ranges::copy(backward_on(engine, trial_gradients(values, operands_.input), kept, wanted),
+                      std::back_inserter(values));
     return values;
   };
   return on_settled_engine(saved != nullptr, trial, [&](Engine engine) { return forward_on(engine, saved); });
@@ -190,7 +193,8 @@ Tensors StepJob::backward(c10::ArrayRef<c10::IValue> result_grads, const Tensors
   return on_settled_engine(true, nullptr, [&](Engine engine) { return backward_on(engine, given, saved, wanted); });
 }
 
-Tensors StepJob::backward_on(Engine engine, const Tensors& given, const Tensors& saved, const std::vector<bool>& wanted) const {
+Tensors StepJob::backward_on(Engine engine, const Tensors& given, const Tensors& saved,
+                             const std::vector<bool>& wanted) const {
   if (const at::Device device = operands_.input.device(); engine == Engine::kCpu && device.is_cuda())
     return moved(moved_to_cpu().backward_on(engine, moved(given, at::kCPU), moved(saved, at::kCPU), wanted), device);
   Tensors grads, computed;  // the second lacks those that the engine does not write

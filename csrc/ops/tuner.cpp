@@ -44,8 +44,8 @@ Tuner& tuner() {
 
 bool may_tune(int64_t steps, int64_t rows) {
   const at::Context& context = at::globalContext();
-  return steps >= kFewestSteps && rows > 0 && !context.deterministicAlgorithms() &&
-         !context.deterministicCuDNN() && cuda::has_runtime();
+  return steps >= kFewestSteps && rows > 0 && !context.deterministicAlgorithms() && !context.deterministicCuDNN() &&
+         cuda::has_runtime();
 }
 
 // Kinds are coarse, so that a program pays for few: lengths up to 8, 32, 128 or beyond, and batches by powers of two.
@@ -55,8 +55,9 @@ std::string kind_of(const Tunable& call) {
   const int length = call.steps > kMostForCudnn ? 4 : std::clamp((digits - 2) / 2, 0, 3);
   const auto batch = static_cast<int>(std::bit_width<uint64_t>(std::max<int64_t>(call.rows, 8) - 1));
   std::string kind = call.subject;
-  for (const int number : {static_cast<int>(call.input.scalar_type()), int{call.allows_tf32}, int{call.trains && call.is_smooth},
-                           int{at::globalContext().userEnabledCuDNN()}, length, batch})
+  for (const int number :
+       {static_cast<int>(call.input.scalar_type()), int{call.allows_tf32}, int{call.trains && call.is_smooth},
+        int{at::globalContext().userEnabledCuDNN()}, length, batch})
     kind.append(" ").append(std::to_string(number));
   return kind;
 }
@@ -66,7 +67,8 @@ std::string kind_of(const Tunable& call) {
 bool is_large(const Tunable& call) {
   constexpr int64_t kShareOfMemory = 16;
   const int64_t kept = call.stack.directions * (call.trains ? call.stack.layers + 1 : 1);
-  const int64_t bytes = call.steps * call.rows * kept * step::record_size(call.stack.first(), sizeof(float)) * sizeof(float);
+  const int64_t bytes =
+      call.steps * call.rows * kept * step::record_size(call.stack.first(), sizeof(float)) * sizeof(float);
   return std::cmp_greater(bytes, cuda::gpu_of(call.input)->memory_bytes() / kShareOfMemory);
 }
 
@@ -80,10 +82,11 @@ std::vector<Engine> candidates_for(const Tunable& call, Engine by_rule, bool may
 
 std::string disk_key(const Tunable& call, const std::string& kind, const std::vector<Engine>& candidates) {
   const bool has_cudnn = call.input.is_cuda() && at::detail::getCUDAHooks().compiledWithCuDNN();
-  std::string key = c10::str("choice, ", cuda::gpu_of(call.input)->model(), ", torch ", C10_STRINGIZE(TORCH_RNN_TORCH), ", cuDNN ",
-                             has_cudnn ? at::detail::getCUDAHooks().versionCuDNN() : 0, ", ", kind);
+  std::string key = c10::str("choice, ", cuda::gpu_of(call.input)->model(), ", torch ", C10_STRINGIZE(TORCH_RNN_TORCH),
+                             ", cuDNN ", has_cudnn ? at::detail::getCUDAHooks().versionCuDNN() : 0, ", ", kind);
   for (const Engine engine : candidates) key.append(" ").append(backend_name(engine));
-  return candidates.back() == Engine::kPersistent ? key + persistent_digest(call.stack, call.input, call.allows_tf32) : key;
+  return candidates.back() == Engine::kPersistent ? key + persistent_digest(call.stack, call.input, call.allows_tf32)
+                                                  : key;
 }
 
 std::optional<Engine> read_choice(const std::string& key, const std::vector<Engine>& candidates) {
@@ -167,7 +170,8 @@ class Measurement {
       if (engine == by_rule || is_passing(error)) return {};
       fault = "failed on this call (" + message_of(error) + ")";
     }
-    TORCH_WARN(call_.title, ": the '", backend_name(engine), "' backend ", fault, ", and is not used for calls like it");
+    TORCH_WARN(call_.title, ": the '", backend_name(engine), "' backend ", fault,
+               ", and is not used for calls like it");
     return {};
   }
 
@@ -220,7 +224,8 @@ std::string subject_of(const Call& call) {
     // A rate or a bound takes the same time whatever its value.
     const c10::IValue value = argument.get(call);
     subject.append(" ").append(argument.name);
-    if (value.isString() || value.isInt()) subject += value.isInt() ? std::to_string(value.toInt()) : value.toStringRef();
+    if (value.isString() || value.isInt())
+      subject += value.isInt() ? std::to_string(value.toInt()) : value.toStringRef();
   }
   return subject;
 }

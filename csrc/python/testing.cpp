@@ -60,7 +60,8 @@ int choose_stages(int threads, int64_t cache_bytes, int layers, int64_t steps, i
 void force_tiling(std::optional<int> transport, const std::array<int, 5>& counts) {
   cuda::forced_tiling().reset();
   const auto [members, group_warps, split, tiles, stages] = counts;
-  if (transport) cuda::forced_tiling() = {static_cast<device::Transport>(*transport), members, group_warps, split, tiles, stages};
+  if (transport)
+    cuda::forced_tiling() = {static_cast<device::Transport>(*transport), members, group_warps, split, tiles, stages};
 }
 
 // With the NVRTC that torch has, whatever stands in for the GPU.

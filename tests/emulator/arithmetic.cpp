@@ -24,7 +24,9 @@ float toward_zero(double exact) {
   return std::isfinite(nearest) && std::abs(nearest) > std::abs(exact) ? from_bits(bits_of(nearest) - 1) : nearest;
 }
 
-float approximately(float exact) { return std::fpclassify(exact) == FP_SUBNORMAL ? 0 : from_bits(bits_of(exact) & ~1U); }
+float approximately(float exact) {
+  return std::fpclassify(exact) == FP_SUBNORMAL ? 0 : from_bits(bits_of(exact) & ~1U);
+}
 
 }  // namespace
 
@@ -50,7 +52,8 @@ void load_matrices(int byte, bool transposes, unsigned (&words)[4]) {
   const Row* rows = offers_of_warp(row);
   for (int matrix = 0; matrix < 4; ++matrix) {
     const auto at = [&](int half) -> unsigned {
-      return transposes ? rows[8 * matrix + lane % 4 * 2 + half][lane / 4] : rows[8 * matrix + lane / 4][lane % 4 * 2 + half];
+      return transposes ? rows[8 * matrix + lane % 4 * 2 + half][lane / 4]
+                        : rows[8 * matrix + lane / 4][lane % 4 * 2 + half];
     };
     words[matrix] = at(0) | at(1) << 16;
   }

@@ -34,7 +34,9 @@ def _on_persistent(monkeypatch):
 
 def assert_equals_loop(step, arguments, tolerance=5e-5, **options):
     wide = [[each.detach().double().requires_grad_(each.requires_grad) for each in tensors] for tensors in arguments]
-    sources, wide_sources = ([each for each in itertools.chain(*given) if each.requires_grad] for given in (arguments, wide))
+    sources, wide_sources = (
+        [each for each in itertools.chain(*given) if each.requires_grad] for given in (arguments, wide)
+    )
     with controlled() as counts:
         actual = with_gradients(step.scan(*arguments, **options), sources)
         assert counts.generated_launches == counts.launches > 0
@@ -60,7 +62,12 @@ def errors_beside_the_loop(cell, dtype, rows=11, is_ragged=True, reverse=False):
         assert counts.generated_launches == counts.launches >= 2
     theirs = outcome(loop(cell, *arguments, **flags), sources)
     return (
-        torch.stack([(each - exact).abs().max() / exact.abs().max().clamp_min(1) for each, exact in zip(found, truth, strict=True)])
+        torch.stack(
+            [
+                (each - exact).abs().max() / exact.abs().max().clamp_min(1)
+                for each, exact in zip(found, truth, strict=True)
+            ]
+        )
         for found in (ours, theirs)
     )
 
@@ -89,7 +96,10 @@ def test_the_users_cells_are_resident_on_real_cards(name):
     for card, hidden in [("H100", 64), ("H100", 256), ("A100", 64), ("A100", 256), ("RTX 3060", 64), ("RTX 3060", 128)]:
         cell = getattr(cells.shared_cells(), name)(hidden, hidden)
         for dtype in (torch.float32, torch.bfloat16):
-            layer, arguments = torch_rnn.Scan(cell.to(dtype), backend="persistent"), as_leaves(cell.example(2, 64), dtype)
+            layer, arguments = (
+                torch_rnn.Scan(cell.to(dtype), backend="persistent"),
+                as_leaves(cell.example(2, 64), dtype),
+            )
             with recorded(device=CARDS[card]) as sources:
                 sum(each.sum() for each in tensors_in(layer(*arguments))).backward()
             assert [constant(each, "kIsBackward") for each in of_steps(sources)] == ["false", "true"]
@@ -188,7 +198,9 @@ def draw_case(seed):
 def test_a_random_step_equals_the_loop(seed):
     step, arguments, options = draw_case(seed)
     # A team needs two groups of units in each head.
-    products = [(local.split(), line.split()) for local, line in itertools.pairwise(step.lines) if "product each" in line]
+    products = [
+        (local.split(), line.split()) for local, line in itertools.pairwise(step.lines) if "product each" in line
+    ]
     has_team = any(int(local[2]) > 8 * int(words[5]) for local, words in products)
     with tiled(*TILINGS[seed % len(TILINGS) * has_team]), controlled(seed=seed):
         assert_equals_loop(step, arguments, 2e-4, **options)
@@ -228,7 +240,9 @@ def test_gradients_may_be_expanded_or_absent():
     arguments = step.arguments(3, 2)
     for result in (0, 2):
         sources = operator.sources_of(arguments)
-        assert_close(*(torch.autograd.grad(run(*arguments)[result].sum(), sources) for run in (step.scan, step.loop)), 1e-5)
+        assert_close(
+            *(torch.autograd.grad(run(*arguments)[result].sum(), sources) for run in (step.scan, step.loop)), 1e-5
+        )
 
 
 @pytest.mark.parametrize("allowed", [False, True])

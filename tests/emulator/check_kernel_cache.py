@@ -42,7 +42,9 @@ def test_a_later_process_compiles_nothing_unless_its_card_or_compiler_is_another
             assert in_a_new_process(layer, x)[1] == 4
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-3], lambda data: data[:50] + b"?" + data[51:]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-3], lambda data: data[:50] + b"?" + data[51:]]
+)
 def test_a_damaged_entry_is_compiled_again_and_replaced(cache, damage):
     layer, x = sample()
     expected, _ = in_a_new_process(layer, x)

@@ -18,7 +18,9 @@ def kernel_cases(backend, cell):
     return (Case(backend, cell, features, hidden, rows) for features in _cases.one_for_each_kernel(backend, cell))
 
 
-@pytest.mark.parametrize(("backend", "cell"), [(each, cell) for each in ("cudnn", "stepwise") for cell in _cases.cells_of(each)])
+@pytest.mark.parametrize(
+    ("backend", "cell"), [(each, cell) for each in ("cudnn", "stepwise") for cell in _cases.cells_of(each)]
+)
 def test_every_kernel_with_all_its_options_in_every_precision(backend, cell):
     for case in kernel_cases(backend, cell):
         for precision in PRECISIONS[backend]:
@@ -42,7 +44,12 @@ def test_every_step_with_all_its_options_is_generated(cell):
 
 
 @pytest.mark.parametrize(
-    ("backend", "cell"), [(backend, cell) for backend in PRECISIONS for cell in _cases.cells_of(backend)[: 2 if backend == "persistent" else None]]
+    ("backend", "cell"),
+    [
+        (backend, cell)
+        for backend in PRECISIONS
+        for cell in _cases.cells_of(backend)[: 2 if backend == "persistent" else None]
+    ],
 )
 def test_each_option_alone(backend, cell):
     for features in [[], *([name] for name in _cases.features_of(backend, cell))]:

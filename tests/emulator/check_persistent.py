@@ -75,7 +75,10 @@ def test_full_sizes_on_real_descriptions(card, kind, hidden, rows, transport):
     layer, x = single(kind, hidden, torch.float16), values(2, rows, 3, dtype=torch.float16)
     with controlled(device=CARDS[card]) as counts:
         actual = outcome(layer, x)
-        assert (counts.cluster_launches, counts.cooperative_launches) == (2 * (transport == "cluster"), 2 * (transport == "grid"))
+        assert (counts.cluster_launches, counts.cooperative_launches) == (
+            2 * (transport == "cluster"),
+            2 * (transport == "grid"),
+        )
     assert_close(actual, in_float64(layer, x), 4e-3)
 
 
@@ -97,7 +100,10 @@ def test_an_infinite_state_stays_infinite_in_float32():
 
 
 def test_directions_with_different_activations_get_a_kernel_each():
-    layer, x = single("RNN", 5, bidirectional=True, activations=["Tanh", "Softsign"]), values(4, 2, 3, dtype=torch.float32)
+    layer, x = (
+        single("RNN", 5, bidirectional=True, activations=["Tanh", "Softsign"]),
+        values(4, 2, 3, dtype=torch.float32),
+    )
     with controlled() as counts:
         actual = outcome(layer, x)
         assert counts.launches == 4
@@ -222,7 +228,9 @@ def test_the_demo_follows_the_cpu_engines_loss(cell, monkeypatch, capsys):
         monkeypatch.setattr(language_model, name, size)
 
     def loss_on(backend):
-        monkeypatch.setattr(sys, "argv", ["demo", f"--cell={cell}", "--steps=12", "--device=cpu", f"--backend={backend}"])
+        monkeypatch.setattr(
+            sys, "argv", ["demo", f"--cell={cell}", "--steps=12", "--device=cpu", f"--backend={backend}"]
+        )
         language_model.main()
         printed = capsys.readouterr().out
         assert f"trained on its '{backend}' backend" in printed

@@ -21,7 +21,11 @@ class Clock:
 
     def __call__(self):
         self.readings += 1
-        counts = len([each for each in calls if each[0] != "flatten"]), precompiled_launches(), controls.generated_launches
+        counts = (
+            len([each for each in calls if each[0] != "flatten"]),
+            precompiled_launches(),
+            controls.generated_launches,
+        )
         return sum(price * count for price, count in zip(self.prices, counts, strict=True))
 
 

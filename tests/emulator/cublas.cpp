@@ -72,7 +72,8 @@ template <class T>
 void multiply(const Product& product, T alpha, T beta) {
   const auto [m, n, k, batches, a, b, c, uses_tf32] = product;
   for (int64_t batch = 0; batch < batches; ++batch) {
-    const std::vector<T> left = read_matrix<T>(a, batch, m, k, uses_tf32), right = read_matrix<T>(b, batch, k, n, uses_tf32);
+    const std::vector<T> left = read_matrix<T>(a, batch, m, k, uses_tf32),
+                         right = read_matrix<T>(b, batch, k, n, uses_tf32);
     for (int64_t column = 0; column < n; ++column) {
       std::vector<T> sums(m);
       for (int64_t level = 0; level < k; ++level) {
@@ -122,11 +123,14 @@ cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void* workspace, siz
 }
 
 cublasStatus_t cublasGemmStridedBatchedEx_64(cublasHandle_t handle, cublasOperation_t a_operation,
-    cublasOperation_t b_operation, int64_t m, int64_t n, int64_t k, const void* alpha, const void* a, cudaDataType a_type,
-    int64_t a_stride, long long a_batch_stride, const void* b, cudaDataType b_type, int64_t b_stride,
-    long long b_batch_stride, const void* beta, void* c, cudaDataType c_type, int64_t c_stride, long long c_batch_stride,
-    int64_t batch, cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
-  const bool turns_a = a_operation == CUBLAS_OP_T, turns_b = b_operation == CUBLAS_OP_T, is_double = a_type == CUDA_R_64F;
+                                             cublasOperation_t b_operation, int64_t m, int64_t n, int64_t k,
+                                             const void* alpha, const void* a, cudaDataType a_type, int64_t a_stride,
+                                             long long a_batch_stride, const void* b, cudaDataType b_type,
+                                             int64_t b_stride, long long b_batch_stride, const void* beta, void* c,
+                                             cudaDataType c_type, int64_t c_stride, long long c_batch_stride,
+                                             int64_t batch, cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+  const bool turns_a = a_operation == CUBLAS_OP_T, turns_b = b_operation == CUBLAS_OP_T,
+             is_double = a_type == CUDA_R_64F;
   if (!handle->has_stream || !handle->has_workspace || !handle->sums_in_full || std::min({m, n, k, batch}) < 1 ||
       a_stride < (turns_a ? k : m) || b_stride < (turns_b ? n : k) || c_stride < m || algorithm != CUBLAS_GEMM_DEFAULT)
     return CUBLAS_STATUS_INVALID_VALUE;
@@ -137,8 +141,14 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(cublasHandle_t handle, cublasOperat
     return CUBLAS_STATUS_NOT_SUPPORTED;
   ++controls().products;
   if (controls().skips_work) return CUBLAS_STATUS_SUCCESS;
-  const torch_rnn::emulator::Product product{m, n, k, batch, {a, a_type, a_stride, a_batch_stride, turns_a},
-      {b, b_type, b_stride, b_batch_stride, turns_b}, {c, c_type, c_stride, c_batch_stride}, uses_tf32};
+  const torch_rnn::emulator::Product product{m,
+                                             n,
+                                             k,
+                                             batch,
+                                             {a, a_type, a_stride, a_batch_stride, turns_a},
+                                             {b, b_type, b_stride, b_batch_stride, turns_b},
+                                             {c, c_type, c_stride, c_batch_stride},
+                                             uses_tf32};
   if (is_double) {
     multiply(product, *static_cast<const double*>(alpha), *static_cast<const double*>(beta));
   } else {
@@ -148,11 +158,12 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(cublasHandle_t handle, cublasOperat
 }
 
 cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation,
-    int64_t m, int64_t n, int64_t k, const void* alpha, const void* a, cudaDataType a_type, int64_t a_stride, const void* b,
-    cudaDataType b_type, int64_t b_stride, const void* beta, void* c, cudaDataType c_type, int64_t c_stride,
-    cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
-  return cublasGemmStridedBatchedEx_64(handle, a_operation, b_operation, m, n, k, alpha, a, a_type, a_stride, 0, b, b_type,
-                                       b_stride, 0, beta, c, c_type, c_stride, 0, 1, compute, algorithm);
+                               int64_t m, int64_t n, int64_t k, const void* alpha, const void* a, cudaDataType a_type,
+                               int64_t a_stride, const void* b, cudaDataType b_type, int64_t b_stride, const void* beta,
+                               void* c, cudaDataType c_type, int64_t c_stride, cublasComputeType_t compute,
+                               cublasGemmAlgo_t algorithm) {
+  return cublasGemmStridedBatchedEx_64(handle, a_operation, b_operation, m, n, k, alpha, a, a_type, a_stride, 0, b,
+                                       b_type, b_stride, 0, beta, c, c_type, c_stride, 0, 1, compute, algorithm);
 }
 
 // NOLINTEND(readability-identifier-naming)

@@ -47,7 +47,8 @@ void check_mma(Tally* tally) {
   float sums[4];
   for (int element = 0; element < 4; ++element) sums[element] = number_at(place(thread_index(), element));
   const auto b = fragment_of<kMath, 2>(typename Traits::BLayout{}, kFirstOfB);
-  emulator::mma(static_cast<int>(kMath), sums, fragment_of<kMath, 4>(typename Traits::ALayout{}, 0).at, b.at[0], b.at[1]);
+  emulator::mma(static_cast<int>(kMath), sums, fragment_of<kMath, 4>(typename Traits::ALayout{}, 0).at, b.at[0],
+                b.at[1]);
   for (int element = 0; element < 4; ++element) {
     const int position = place(thread_index(), element);
     float expected = number_at(position);
@@ -77,10 +78,11 @@ void check_ldmatrix(Tally* tally) {
 int main() {  // NOLINT(bugprone-exception-escape)
   using namespace torch_rnn::cuda;
   Tally tally{};
-  for (const auto kernel : {check_mma<Math::kFloat16, cute::SM80_16x8x16_F32F16F16F32_TN>,
-                            check_mma<Math::kBFloat16, cute::SM80_16x8x16_F32BF16BF16F32_TN>,
-                            check_mma<Math::kTf32, cute::SM80_16x8x8_F32TF32TF32F32_TN>,
-                            check_ldmatrix<false, cute::SM75_U32x4_LDSM_N>, check_ldmatrix<true, cute::SM75_U16x8_LDSM_T>}) {
+  for (const auto kernel :
+       {check_mma<Math::kFloat16, cute::SM80_16x8x16_F32F16F16F32_TN>,
+        check_mma<Math::kBFloat16, cute::SM80_16x8x16_F32BF16BF16F32_TN>,
+        check_mma<Math::kTf32, cute::SM80_16x8x8_F32TF32TF32F32_TN>, check_ldmatrix<false, cute::SM75_U32x4_LDSM_N>,
+        check_ldmatrix<true, cute::SM75_U16x8_LDSM_T>}) {
     launch(kernel, {1, 1, kWarp, kWarp * 16}, &tally);
   }
   std::printf("%d %d\n", tally.compared, tally.wrong);

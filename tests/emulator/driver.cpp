@@ -1,5 +1,6 @@
-// Takes the place of the CUDA driver, of NVRTC and of torch's current stream. It has NVIDIA's declarations, constants and
-// structures, so a mistake in those of csrc/cuda/runtime shows here. A module is a library that the host compiler made.
+// Takes the place of the CUDA driver, of NVRTC and of torch's current stream. It has NVIDIA's declarations, constants
+// and structures, so a mistake in those of csrc/cuda/runtime shows here. A module is a library that the host compiler
+// made.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -60,7 +61,8 @@ CUresult check_context(CUstream stream = &torchs_stream) {
 
 Launch launch_of(const CUlaunchConfig& config) {
   const bool is_flat = config.blockDimY == 1 && config.blockDimZ == 1;
-  Launch launch{{config.gridDimX, config.gridDimY, config.gridDimZ}, is_flat ? static_cast<int>(config.blockDimX) : 0,
+  Launch launch{{config.gridDimX, config.gridDimY, config.gridDimZ},
+                is_flat ? static_cast<int>(config.blockDimX) : 0,
                 static_cast<int>(config.sharedMemBytes)};
   for (unsigned index = 0; index < config.numAttrs; ++index) {
     const CUlaunchAttribute& attribute = config.attrs[index];
@@ -97,7 +99,9 @@ CUresult cuInit(unsigned /*flags*/) { return CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult /*error*/, const char** text) { return *text = last_error.c_str(), CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice /*device*/) { return *context = &primary_context, CUDA_SUCCESS; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice /*device*/) {
+  return *context = &primary_context, CUDA_SUCCESS;
+}
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = current_context, CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { return current_context = context, CUDA_SUCCESS; }
 
@@ -134,8 +138,9 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   static std::list<CUfunc_st> functions;
   const auto find = [&](const char* suffix) { return dlsym(module, (std::string(name) + suffix).c_str()); };
   if (find("") == nullptr) return failure("the module has no such function");
-  *function = &functions.emplace_back(reinterpret_cast<void (*)(const void*)>(find("")), *static_cast<int*>(find("_threads")),
-                                      *static_cast<int*>(find("_bytes")), std::string_view(name) == "sum_columns");
+  *function =
+      &functions.emplace_back(reinterpret_cast<void (*)(const void*)>(find("")), *static_cast<int*>(find("_threads")),
+                              *static_cast<int*>(find("_bytes")), std::string_view(name) == "sum_columns");
   return (*function)->parameter_bytes <= 4096 ? CUDA_SUCCESS : failure("a kernel's parameters are limited to 4 KiB");
 }
 
@@ -185,14 +190,17 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 
 const char* nvrtcGetErrorString(nvrtcResult /*result*/) { return "NVRTC_ERROR_COMPILATION"; }
-nvrtcResult nvrtcVersion(int* major, int* minor) { return *major = 0, *minor = controls().compiler_version, NVRTC_SUCCESS; }
+nvrtcResult nvrtcVersion(int* major, int* minor) {
+  return *major = 0, *minor = controls().compiler_version, NVRTC_SUCCESS;
+}
 nvrtcResult nvrtcGetNumSupportedArchs(int* count) { return *count = kArchitectures.size(), NVRTC_SUCCESS; }
 nvrtcResult nvrtcGetSupportedArchs(int* list) { return std::ranges::copy(kArchitectures, list), NVRTC_SUCCESS; }
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) { return delete *program, NVRTC_SUCCESS; }
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* /*name*/, int count,
                                const char* const* headers, const char* const* names) {
-  *program = new _nvrtcProgram{.source = source, .names = {names, names + count}, .headers = {headers, headers + count}};
+  *program =
+      new _nvrtcProgram{.source = source, .names = {names, names + count}, .headers = {headers, headers + count}};
   return NVRTC_SUCCESS;
 }
 

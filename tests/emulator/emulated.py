@@ -23,7 +23,10 @@ _Compile = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, _Tex
 
 class Card(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int) for name in ("architecture", "processors", "shared_bytes", "largest_cluster", "mebibytes")),
+        *(
+            (name, ctypes.c_int)
+            for name in ("architecture", "processors", "shared_bytes", "largest_cluster", "mebibytes")
+        ),
         ("has_cooperative_launch", ctypes.c_bool),
         ("has_kernels", ctypes.c_bool),
     )
@@ -44,7 +47,9 @@ class Controls(ctypes.Structure):
 
 
 def device(processors, kibibytes, architecture=80, largest_cluster=1, has_cooperative_launch=True, has_kernels=True):
-    return Card(architecture, processors, kibibytes << 10, largest_cluster, 16 << 10, has_cooperative_launch, has_kernels)
+    return Card(
+        architecture, processors, kibibytes << 10, largest_cluster, 16 << 10, has_cooperative_launch, has_kernels
+    )
 
 
 CARDS = {

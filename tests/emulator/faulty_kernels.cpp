@@ -101,8 +101,11 @@ void run(const std::string& name) {
   };
   std::vector<int> output(kThreads);
   const bool crowded = name == "too_many_blocks";
-  const emulator::Launch launch{{crowded ? 133 : 2, 1, 1}, name == "too_many_threads" ? 2048 : kThreads,
-                                (4 + 2 * kThreads) * sizeof(int), name.starts_with("cluster") ? 2 : 1, crowded};
+  const emulator::Launch launch{{crowded ? 133 : 2, 1, 1},
+                                name == "too_many_threads" ? 2048 : kThreads,
+                                (4 + 2 * kThreads) * sizeof(int),
+                                name.starts_with("cluster") ? 2 : 1,
+                                crowded};
   emulator::run(launch, [&] { kernels.at(name)(output.data()); }, false);
   for (const int value : output) std::printf("%d ", value);
 }

@@ -1,6 +1,6 @@
-// Runs a grid block by block, a cluster's blocks together, or all together in a cooperative launch, and a block's threads
-// as fibers. Both orders are shuffled, from the seed in TORCH_RNN_EMULATOR_SEED, and differ from launch to launch.
-// x86-64 only.
+// Runs a grid block by block, a cluster's blocks together, or all together in a cooperative launch, and a block's
+// threads as fibers. Both orders are shuffled, from the seed in TORCH_RNN_EMULATOR_SEED, and differ from launch to
+// launch. x86-64 only.
 #include <sanitizer/asan_interface.h>
 
 #include <algorithm>
@@ -46,7 +46,8 @@ void pause(State state) {
 
 void fiber_main() {
   running->kernel();
-  if (running->fiber().has_stores_under_way) fail("a block ends while its stores to other blocks' shared memory may be under way");
+  if (running->fiber().has_stores_under_way)
+    fail("a block ends while its stores to other blocks' shared memory may be under way");
   pause(State::kDone);
 }
 
@@ -105,7 +106,8 @@ bool advance(Block& block, std::mt19937& random) {
       ran = true;
       block.current = thread;
       switch_stack(&block.scheduler, block.fibers[thread].stack_pointer);
-      if (block.fault != nullptr) throw std::runtime_error(std::string(block.fault) + ", in thread " + std::to_string(thread));
+      if (block.fault != nullptr)
+        throw std::runtime_error(std::string(block.fault) + ", in thread " + std::to_string(thread));
     }
     if (!ran) return any;
   }
@@ -122,8 +124,11 @@ void run_together(std::span<const int64_t> clusters, const Launch& launch, const
   for (size_t place = 0; place < members.size(); ++place) {
     const auto rank = static_cast<int>(place % launch.cluster);
     const int64_t index = clusters[place / launch.cluster] * launch.cluster + rank;
-    Block& block = *blocks.emplace_back(new Block{launch, kernel, {index % x, index / x % y, index / x / y},
-                                                  std::span(members).subspan(place - rank, launch.cluster), rank});
+    Block& block = *blocks.emplace_back(new Block{launch,
+                                                  kernel,
+                                                  {index % x, index / x % y, index / x / y},
+                                                  std::span(members).subspan(place - rank, launch.cluster),
+                                                  rank});
     members[place] = &block;
     block.offers.resize(launch.threads / kLanes);
     for (int thread = 0; thread < launch.threads; ++thread) {

@@ -75,8 +75,10 @@ void deliver(const RemoteStore& store) {
   Block& block = *store.target;
   Barrier& barrier = block.barriers.at(store.barrier);
   std::memcpy(&block.shared[store.byte], store.data.data(), store.bytes);
-  for (Shadow& shadow : std::span(block.shadows.get() + store.byte / 2, store.bytes / 2)) shadow.written = barrier.phase + 1;
-  if (std::ranges::count(barrier.joined, store.known) == 0) join(barrier.gathering, *barrier.joined.emplace_back(store.known));
+  for (Shadow& shadow : std::span(block.shadows.get() + store.byte / 2, store.bytes / 2))
+    shadow.written = barrier.phase + 1;
+  if (std::ranges::count(barrier.joined, store.known) == 0)
+    join(barrier.gathering, *barrier.joined.emplace_back(store.known));
   barrier.gathering[store.agent] = std::max(barrier.gathering[store.agent], store.epoch);
   barrier.bytes -= store.bytes;
   end_phase_if_complete(block, store.barrier, barrier);
@@ -112,15 +114,18 @@ void commit_copies() { this_block().fiber().copies.emplace_back(); }
 void wait_for_copies(int pending) {
   Block& block = this_block();
   for (auto& groups = block.fiber().copies; std::ssize(groups) > pending + 1; groups.erase(groups.begin())) {
-    for (const int byte : groups.front()) block.shadows[byte / 2].written = block.shadows[byte / 2 + 1].written = current_epoch();
+    for (const int byte : groups.front())
+      block.shadows[byte / 2].written = block.shadows[byte / 2 + 1].written = current_epoch();
   }
 }
 
 void init_barrier(int barrier) {
   Block& block = this_block();
-  if (block.cluster.size() < 2 || block.current != 0 || barrier / 8 >= kMostBarriers) fail("an mbarrier that is not emulated");
+  if (block.cluster.size() < 2 || block.current != 0 || barrier / 8 >= kMostBarriers)
+    fail("an mbarrier that is not emulated");
   for (Shadow& shadow : checked_access(block, barrier, 8, true)) shadow.written = kUnderWay;  // for good
-  block.barriers.insert_or_assign(barrier, Barrier{.made = current_epoch(), .gathering = Clock(block.fiber().known->size())});
+  block.barriers.insert_or_assign(barrier,
+                                  Barrier{.made = current_epoch(), .gathering = Clock(block.fiber().known->size())});
 }
 
 void expect_bytes(int barrier, int bytes) {
@@ -161,7 +166,8 @@ void store_remote(int member, int byte, int barrier, const void* from, int bytes
     shadow = {kUnderWay, 0, 0, static_cast<int16_t>(-1 - barrier / 8), 0};
   Fiber& fiber = block.fiber();
   fiber.has_sent = fiber.has_stores_under_way = true;
-  remote_stores.push_back({&target, byte, barrier, bytes, {}, fiber.known, block.rank * kAgents + block.current / kLanes, fiber.epoch});
+  remote_stores.push_back(
+      {&target, byte, barrier, bytes, {}, fiber.known, block.rank * kAgents + block.current / kLanes, fiber.epoch});
   std::memcpy(remote_stores.back().data.data(), from, bytes);
 }
 

@@ -43,9 +43,19 @@ GENERATED_FAULTS = {
     "padding is multiplied": ("messages.h", "byte < kRoom", "false", "block"),
     "a buffer has no second copy": ("messages.h", "team.turn % kCopies * kRoom", "0", "cluster"),
     "a barrier's parity stands still": ("messages.h", "team.turn / kCopies % 2", "0", "cluster"),
-    "a barrier expects too little": ("messages.h", "(barrier(team.turn), kBytes)", "(barrier(team.turn), 16)", "cluster"),
+    "a barrier expects too little": (
+        "messages.h",
+        "(barrier(team.turn), kBytes)",
+        "(barrier(team.turn), 16)",
+        "cluster",
+    ),
     "nobody looks at the tags": ("messages.h", "return stale == 0", "return true", "grid"),
-    "a member is silent": ("messages.h", "TaggedWord{team.turn + 1}", "TaggedWord{member() == 1 ? 0 : team.turn + 1}", "grid"),
+    "a member is silent": (
+        "messages.h",
+        "TaggedWord{team.turn + 1}",
+        "TaggedWord{member() == 1 ? 0 : team.turn + 1}",
+        "grid",
+    ),
     "teams share an exchange": ("messages.h", "* arguments.teams + team_index()", "* arguments.teams", "grid"),
     "a member's term is lost": ("products.h", "UNROLL for (int term = 0;", "for (int term = 1;", "cluster"),
     "a warp's sums are lost": ("column_sums.h", "int other = 1", "int other = 2", "block"),
@@ -68,7 +78,10 @@ def library():
         replace(each, source=folder / each.source.name, flags=[f"-I{DIRECTORY}", *each.flags, "-w"])
         for each in cuda.emulated_kernel_objects(DIRECTORY)
     ]
-    ninja.build(DIRECTORY / "build.ninja", cuda.on_emulator(DIRECTORY / cuda.LIBRARY_NAME, objects, Path("build/emulator/plain")))
+    ninja.build(
+        DIRECTORY / "build.ninja",
+        cuda.on_emulator(DIRECTORY / cuda.LIBRARY_NAME, objects, Path("build/emulator/plain")),
+    )
     return str((DIRECTORY / cuda.LIBRARY_NAME).resolve())
 
 

@@ -122,12 +122,18 @@ def test_every_operation_reduction_and_option_compiles(architecture):
     inputs = [step.input(40) for _ in range(3)]
     code = [f"{name} {' '.join(f'p{index}' for index in range(arity))}" for name, (arity, _) in OPERATIONS.items()]
     code += [f"add t{len(code) + index - 1} t{index}" for index in range(len(code) - 1)]
-    step.output(*step.pointwise("before", [*(("r", each) for each in inputs), "w"], ";".join([*code, f"set 3 t{len(code) - 1}"])))
+    step.output(
+        *step.pointwise(
+            "before", [*(("r", each) for each in inputs), "w"], ";".join([*code, f"set 3 t{len(code) - 1}"])
+        )
+    )
     step.output(*(step.reduce("after", kind, step.gather("after", (inputs[0], 39, -1, 40)), 2) for kind in REDUCTIONS))
     with recorded(device=CARDS[CARD_OF[architecture]]) as sources:
         results = with_idle_state(step).scan(*step.arguments(2, 2, torch.float16), backend="persistent")
         sum(each.sum() for each in results).backward()
-        layer = torch_rnn.LSTM(8, 41, bidirectional=True, proj_size=9, zoneout=0.1, recurrent_dropout=0.1, layer_norm=True)
+        layer = torch_rnn.LSTM(
+            8, 41, bidirectional=True, proj_size=9, zoneout=0.1, recurrent_dropout=0.1, layer_norm=True
+        )
         layer.backend, packed = "persistent", torch.nn.utils.rnn.pack_sequence([torch.ones(3, 8)])
         layer(packed)[0].data.sum().backward()
     assert len(sources) >= 7

@@ -40,7 +40,9 @@ class Allocator {
   int64_t slice_bytes() const { return 256 * tiling_.tiles; }
   int64_t group_bytes() const { return 64 * value_bytes_ * tiling_.tiles; }
 
-  int64_t take(int64_t bytes) { return std::exchange(result_.shared_bytes, result_.shared_bytes + round_up(bytes, 128)); }
+  int64_t take(int64_t bytes) {
+    return std::exchange(result_.shared_bytes, result_.shared_bytes + round_up(bytes, 128));
+  }
 
   Allocation::Room take_room(int64_t bytes, int64_t least_room, int64_t copies) {
     const int64_t room = std::max(bytes, least_room);
@@ -119,7 +121,8 @@ class Allocator {
     }
     // What is stored waits for the end of its round.
     graph_.for_each_result([&](int node) {
-      const auto end = std::ranges::upper_bound(order, schedule_.due[node], {}, [&](int each) { return schedule_.due[each]; });
+      const auto end =
+          std::ranges::upper_bound(order, schedule_.due[node], {}, [&](int each) { return schedule_.due[each]; });
       last_use[node] = std::max(last_use[node], static_cast<int>(end - order.begin()) - 1);
     });
     std::vector<int64_t> changes(graph_.size() + 1);
@@ -138,7 +141,8 @@ class Allocator {
     constexpr std::array kForIndices{14, 18, 32};  // by `Transport`
     // A thread has the address of each member that it sends to.
     const int64_t targets = tiling_.transport == Transport::kCluster ? tiling_.members * value_bytes_ / 4 : 0;
-    const int64_t for_indices = kForIndices[static_cast<int>(tiling_.transport)] + (configuration_.backward ? 0 : targets);
+    const int64_t for_indices =
+        kForIndices[static_cast<int>(tiling_.transport)] + (configuration_.backward ? 0 : targets);
     const int64_t rows = layout(1).elements;
     int64_t lasting = for_indices + 2 * std::ssize(schedule_.transfers) + (configuration_.has_flags ? 3 * rows : 0);
     std::set<std::tuple<Buffer, int64_t, int64_t>> sequences;

@@ -174,8 +174,8 @@ class Planner {
     const auto found = std::ranges::find(graph_.stores, node, &Store::node);
     if (uses_[node] > 1 || found == graph_.stores.end()) return {};
     const bool is_one = matrices.size() == 1 && (matrices[0].blocks == 1 || matrices[0].parts == 1);
-    const bool is_wide = configuration_.math >= device::Math::kTf32 ||
-                         type_in(configuration_.outputs, found->place) == Type::kFloat32;
+    const bool is_wide =
+        configuration_.math >= device::Math::kTf32 || type_in(configuration_.outputs, found->place) == Type::kFloat32;
     return is_one || is_wide ? std::optional(found->place) : std::nullopt;
   }
 
@@ -230,7 +230,8 @@ class Planner {
       const int stage = writer_of(sum->node), own = import(stage, sum->node);
       Work& work = work_[stage];
       const auto [entry, is_new] = work.sum_columns.try_emplace(sum->node, work.summed);
-      if (is_new) work.graph.sums.push_back({{{Buffer::kSums}, std::exchange(work.summed, work.summed + value->units)}, own});
+      if (is_new)
+        work.graph.sums.push_back({{{Buffer::kSums}, std::exchange(work.summed, work.summed + value->units)}, own});
       plan_.vector_gradients.push_back({to, value->units, stage, entry->second});
     }
   }

@@ -32,9 +32,9 @@ struct Configuration {
   step::Wanted wanted{};
   bool has_flags = false, is_packed = false;
   int directions = 1;
-  int64_t rows = 1;                     // the batch that the tiling is chosen for. Any other works too
+  int64_t rows = 1;                       // the batch that the tiling is chosen for. Any other works too
   std::vector<Type> inputs{}, outputs{};  // the program's. Those past the end are `kStored`
-  std::optional<Tiling> tiling{};       // for tests; its counts that are 0 are still chosen
+  std::optional<Tiling> tiling{};         // for tests; its counts that are 0 are still chosen
 
   bool operator==(const Configuration&) const = default;
 };

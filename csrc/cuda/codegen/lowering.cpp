@@ -55,7 +55,9 @@ class Lowering {
   const step::Value& value_of(Slice slice) const { return program_.values[slice.value]; }
   Symbol symbol(int node) { return {graph_, node}; }
   int node_of(const Symbol& value, int64_t units) { return graph_.with_units(value.node_in(graph_), units); }
-  int load(Place place, int64_t units, std::string name) { return graph_.add({Load{place}, {}, units, std::move(name)}); }
+  int load(Place place, int64_t units, std::string name) {
+    return graph_.add({Load{place}, {}, units, std::move(name)});
+  }
   int plus(int sum, int term) { return sum < 0 ? term : graph_.expression("sum", "{0} + {1}", {sum, term}); }
 
   Symbol part_of(int node, int index) {
@@ -72,11 +74,11 @@ class Lowering {
     const step::Value& value = value_of(part);
     const int inputs = static_cast<int>(step_.inputs.size());
     switch (value.home) {
-      case Home::kInput:
-        return load({{Buffer::kInput, value.index}}, value.units, value.index < inputs ? "x" : "d_y");
+      case Home::kInput: return load({{Buffer::kInput, value.index}}, value.units, value.index < inputs ? "x" : "d_y");
       case Home::kContext: return load({{Buffer::kContext, value.index}}, value.units, "factor");
       case Home::kState: return graph_.states[value.index].previous;
-      case Home::kVector: return load({{Buffer::kWeight, value.index}, part.first * value.units}, value.units, vector_name(value.index));
+      case Home::kVector:
+        return load({{Buffer::kWeight, value.index}, part.first * value.units}, value.units, vector_name(value.index));
       case Home::kRecord: return load(record_place(part), value.units, "saved");
       default: throw std::logic_error("a program reads a value that it has not written");
     }
@@ -148,7 +150,8 @@ class Lowering {
         graph_.sums.push_back({{{Buffer::kWeight, value.index}, number * value.units}, node()});
       } else if (value.home == Home::kNextState) {
         Graph::State& state = graph_.states[value.index];
-        state.next = graph_.expression(numbered("next_state", value.index).c_str(), "flags.carried(e, {0}, {1})", {state.previous, node()});
+        state.next = graph_.expression(numbered("next_state", value.index).c_str(), "flags.carried(e, {0}, {1})",
+                                       {state.previous, node()});
       }
     }
   }
@@ -303,8 +306,9 @@ class Lowering {
   void add_norm_backward(const step::Reduction& norm, int64_t units, int64_t size) {
     const Symbols gradient = read_parts(norm.operand), normal = read_parts(norm.normal);
     const auto inner = [&](int part) { return gained(norm, part, gradient[part]); };
-    const auto [sum, along] = reduce("TwoSums", mean_over(gradient, inner),
-                                     mean_over(gradient, [&](int part) { return inner(part) * normal[part]; }), units, size);
+    const auto [sum, along] =
+        reduce("TwoSums", mean_over(gradient, inner),
+               mean_over(gradient, [&](int part) { return inner(part) * normal[part]; }), units, size);
     const Symbol scale = repeated(symbol(read(norm.scale)), norm.groups, size), share = 1.0 / static_cast<double>(size);
     for (int part = 0; part < norm.operand.parts; ++part) {
       write(norm.result[part], (inner(part) - sum * share - normal[part] * (along * share)) * scale);

@@ -17,7 +17,8 @@ using device::Transport;
 constexpr std::array kMathNames{"kFloat16", "kBFloat16", "kTf32", "kFloat32"};
 constexpr std::array kTransportNames{"kBlock", "kCluster", "kGrid"};
 constexpr std::array kTypeNames{"Stored", "float", "Bool"};
-constexpr std::array kBufferNames{"input", "output", "records", "scratch", "context", "weight", "first_state", "last_state", "sums"};
+constexpr std::array kBufferNames{"input",  "output",      "records",    "scratch", "context",
+                                  "weight", "first_state", "last_state", "sums"};
 
 const char* word_for(bool flag) { return flag ? "true" : "false"; }
 
@@ -25,7 +26,8 @@ const char* word_for(bool flag) { return flag ? "true" : "false"; }
 std::string source_with(const std::string& title, const std::string& constants, const std::string& includes,
                         const std::string& rest) {
   const auto in_namespace = [](const std::string& text) {
-    return text.empty() ? text : str("\nnamespace torch_rnn::device {\n\n", text, "\n}  // namespace torch_rnn::device\n");
+    return text.empty() ? text
+                        : str("\nnamespace torch_rnn::device {\n\n", text, "\n}  // namespace torch_rnn::device\n");
   };
   return str("// ", title, "\n#include \"arguments.h\"\n", in_namespace(constants), "\n", includes, in_namespace(rest));
 }
@@ -55,8 +57,11 @@ class Writer {
     write_start();
     // A loop over passes takes registers from the weights. Without one, the card starts a team whenever it has room.
     const bool has_passes = schedule_.products.empty() || tiling_.transport == Transport::kGrid;
-    out_.comment(has_passes ? "Each pass takes one set of rows through its steps." : "The team takes one set of rows through the steps.");
-    out_.line(has_passes ? "for (Index index = team_index(); index < Pass::count(arguments); index += arguments.teams) {" : "{");
+    out_.comment(has_passes ? "Each pass takes one set of rows through its steps."
+                            : "The team takes one set of rows through the steps.");
+    out_.line(has_passes
+                  ? "for (Index index = team_index(); index < Pass::count(arguments); index += arguments.teams) {"
+                  : "{");
     line("const Pass pass(arguments, ", has_passes ? "index" : "team_index()", ");");
     write_pass();
     out_.line("}");
@@ -65,22 +70,24 @@ class Writer {
 
     std::string body = out_.text();
     body.replace(0, 2, opening(name));
-    const std::string title = str("torch_rnn: ", has_states ? "all steps of a scan" : "work on all tokens of a scan", ", ",
-                                  configuration_.backward ? "backward" : "forward", ". team.h explains the constants.");
+    const std::string title =
+        str("torch_rnn: ", has_states ? "all steps of a scan" : "work on all tokens of a scan", ", ",
+            configuration_.backward ? "backward" : "forward", ". team.h explains the constants.");
     const auto includes = str(schedule_.products.empty() ? "" : "#include \"products.h\"\n",
                               joins_ > 0 ? "#include \"reductions.h\"\n" : "", "#include \"tensors.h\"\n");
-    return {.name = name,
-            .source = source_with(title, constants(), includes, str(types_, "\n", body)),
-            .tiling = tiling_,
-            .heads = schedule_.heads,
-            .team_rows = tiling_.tiles * (schedule_.products.empty() ? 1 : 8),
-            .shared_bytes = static_cast<int>(allocation_.shared_bytes),
-            .most_teams = has_passes ? resident_teams(schedule_, configuration_, tiling_) : std::numeric_limits<int>::max(),
-            .exchange_words = allocation_.exchange_words,
-            .has_states = has_states,
-            .arrays = arrays_,
-            .constants = out_.constants(),
-            .sum_columns = 0};
+    return {
+        .name = name,
+        .source = source_with(title, constants(), includes, str(types_, "\n", body)),
+        .tiling = tiling_,
+        .heads = schedule_.heads,
+        .team_rows = tiling_.tiles * (schedule_.products.empty() ? 1 : 8),
+        .shared_bytes = static_cast<int>(allocation_.shared_bytes),
+        .most_teams = has_passes ? resident_teams(schedule_, configuration_, tiling_) : std::numeric_limits<int>::max(),
+        .exchange_words = allocation_.exchange_words,
+        .has_states = has_states,
+        .arrays = arrays_,
+        .constants = out_.constants(),
+        .sum_columns = 0};
   }
 
  private:
@@ -115,14 +122,15 @@ class Writer {
   // ---- Declarations
 
   std::string constants() const {
-    return str(math_constant(configuration_.math), "constexpr Transport kTransport = Transport::",
-               kTransportNames[static_cast<int>(tiling_.transport)], ";\nconstexpr int kHeads = ", schedule_.heads,
-               ", kDirections = ", configuration_.directions, ", kMembers = ", tiling_.members,
-               ";\nconstexpr int kGroupUnits = ", schedule_.group_units, ", kGroupWarps = ", tiling_.group_warps,
-               ", kSplit = ", tiling_.split, ", kTiles = ", tiling_.tiles,
+    return str(math_constant(configuration_.math),
+               "constexpr Transport kTransport = Transport::", kTransportNames[static_cast<int>(tiling_.transport)],
+               ";\nconstexpr int kHeads = ", schedule_.heads, ", kDirections = ", configuration_.directions,
+               ", kMembers = ", tiling_.members, ";\nconstexpr int kGroupUnits = ", schedule_.group_units,
+               ", kGroupWarps = ", tiling_.group_warps, ", kSplit = ", tiling_.split, ", kTiles = ", tiling_.tiles,
                ";\nconstexpr int kExchangeWords = ", allocation_.exchange_words,
                ";\nconstexpr bool kIsBackward = ", word_for(configuration_.backward),
-               ", kHasStates = ", word_for(!graph_.states.empty()), ", kHasFlags = ", word_for(configuration_.has_flags),
+               ", kHasStates = ", word_for(!graph_.states.empty()),
+               ", kHasFlags = ", word_for(configuration_.has_flags),
                ", kIsPacked = ", word_for(configuration_.is_packed), ";\n");
   }
 
@@ -148,10 +156,11 @@ class Writer {
   void declare_product(int index) {
     const Schedule::Matrices& product = schedule_.products[index];
     const Allocation::Fragments& own = allocation_.products[index];
-    const std::string local = own.local.bytes == 0 ? "void" : str(configuration_.backward ? "Staged" : "Partials", index);
+    const std::string local =
+        own.local.bytes == 0 ? "void" : str(configuration_.backward ? "Staged" : "Partials", index);
     if (own.local.bytes > 0) declare_buffer(local, buffer_type(own.local), own.local);
-    types_ += str("using Share", index, " = Fragments</*bands=*/", own.bands, ", /*slices=*/", own.slices, ", /*held=*/",
-                  own.held, ", /*at=*/", own.at, ">;\nusing Matrix", index, " = ",
+    types_ += str("using Share", index, " = Fragments</*bands=*/", own.bands, ", /*slices=*/", own.slices,
+                  ", /*held=*/", own.held, ", /*at=*/", own.at, ">;\nusing Matrix", index, " = ",
                   configuration_.backward ? "TransposedProduct<" : "Product<", out_.layout_of(product.narrow), ", ",
                   out_.layout_of(product.wide), ", /*parts=*/", product.parts, ", /*blocks=*/",
                   product.blocks / schedule_.heads, ", ");
@@ -175,8 +184,8 @@ class Writer {
     }
     constexpr size_t kPerLine = 20;
     const std::vector<int>& table = node.as<Gather>()->table;
-    types_ += str("using Gather", number, " = Gather<", widths, ", /*terms=*/", table.size() / node.units, ", ", message,
-                  ">;\nTABLE int kSources", number, "[]{");
+    types_ += str("using Gather", number, " = Gather<", widths, ", /*terms=*/", table.size() / node.units, ", ",
+                  message, ">;\nTABLE int kSources", number, "[]{");
     for (size_t entry = 0; entry < table.size(); ++entry)
       types_.append(entry % kPerLine == 0 ? "\n    " : " ").append(std::to_string(table[entry])).append(",");
     types_ += "};\n";
@@ -195,10 +204,11 @@ class Writer {
     for (size_t index = 0; index < schedule_.transfers.size(); ++index) {
       const auto [node, round] = schedule_.transfers[index];
       const auto& [room, exchange_at] = allocation_.messages[index];
-      declare_buffer(str("Message", index),
-                     str("Message<", buffer_type(room), ", ", is_cluster() ? str("Round", round) : "void", ", ",
-                         exchange_at, ", /*scattered=*/", word_for(graph_[node].as<TransposedProduct>() != nullptr), ">"),
-                     room);
+      declare_buffer(
+          str("Message", index),
+          str("Message<", buffer_type(room), ", ", is_cluster() ? str("Round", round) : "void", ", ", exchange_at,
+              ", /*scattered=*/", word_for(graph_[node].as<TransposedProduct>() != nullptr), ">"),
+          room);
     }
     for (int product = 0; product < std::ssize(schedule_.products); ++product) declare_product(product);
     for (int node = 0; node < graph_.size(); ++node) {
@@ -423,7 +433,8 @@ class Writer {
     if (graph_[node].as<Gather>() != nullptr)
       return line("Gather", number, "::start(", team, ", ", out_.array_of(operands[0]), ");");
     line("Reduction", number, " reduction", number, ";");
-    line("reduction", number, ".start(", team, ", ", out_.array_of(operands[0]), ", ", out_.array_of(operands[1]), ");");
+    line("reduction", number, ".start(", team, ", ", out_.array_of(operands[0]), ", ", out_.array_of(operands[1]),
+         ");");
   }
 
   // Part i of the node is `array[first + i]`.
@@ -431,7 +442,8 @@ class Writer {
     out_.name(whole, array);
     for (int node = whole + 1; node < graph_.size(); ++node) {
       const auto* part = graph_[node].as<Part>();
-      if (part != nullptr && graph_[node].operands[0] == whole) out_.name(node, str(array, "[", first + part->index, "]"));
+      if (part != nullptr && graph_[node].operands[0] == whole)
+        out_.name(node, str(array, "[", first + part->index, "]"));
     }
   }
 
@@ -543,7 +555,8 @@ Kernel generate_kernel(const Graph& graph, const step::Step& step, const Configu
 }
 
 std::string column_sums_source(device::Math math) {
-  return source_with("torch_rnn: the gradients of the vectors.", math_constant(math), "#include \"column_sums.h\"\n", "");
+  return source_with("torch_rnn: the gradients of the vectors.", math_constant(math), "#include \"column_sums.h\"\n",
+                     "");
 }
 
 }  // namespace torch_rnn::cuda::codegen

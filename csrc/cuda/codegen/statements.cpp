@@ -118,7 +118,8 @@ std::string Statements::text() const {
     add(std::string(layout).append("::Values ").append(arrays).append(";"));
     add("FOR_EACH_ELEMENT(" + layout + ") {");
     for (const int node : loop)
-      add((arrays_.contains(node) ? "" : "const float ") + operand_text(node, loop) + " = " + expression_text(node, loop) + ";");
+      add((arrays_.contains(node) ? "" : "const float ") + operand_text(node, loop) + " = " +
+          expression_text(node, loop) + ";");
     add("}");
   }
   return text;

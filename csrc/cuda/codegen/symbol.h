@@ -127,7 +127,9 @@ struct SymbolMath {
   static Symbol erf(const Symbol& x) { return call("erf", "erff", x); }
   static Symbol floor(const Symbol& x) { return call("floor", "floorf", x); }
   static Symbol round(const Symbol& x) { return call("rounded", "rintf", x); }
-  static Symbol copysign(const Symbol& x, const Symbol& y) { return Symbol::of("with_sign", "copysignf({0}, {1})", {x, y}); }
+  static Symbol copysign(const Symbol& x, const Symbol& y) {
+    return Symbol::of("with_sign", "copysignf({0}, {1})", {x, y});
+  }
   static Symbol pow(const Symbol& x, const Symbol& y) { return Symbol::of("power", "powf({0}, {1})", {x, y}); }
   static Symbol to_float32(const Symbol& x) { return x; }
   static Symbol to_float16(const Symbol& x) { return call("rounded", "rounded_to_float16", x); }

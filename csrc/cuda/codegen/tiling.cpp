@@ -57,8 +57,8 @@ double step_cycles(const Graph& graph, const Schedule& schedule, const Configura
     const auto mmas = static_cast<double>(each.bands * each.slices * tiling.tiles * passes);
     const auto warps = static_cast<double>(each.warps);
     const int64_t read = each.slices * tiling.tiles * 256 + (each.slices - each.held) * each.bands * 512;
-    cycles += std::max({mmas * kMmaOfWarp, mmas * warps * kMmaOfProcessor,
-                        static_cast<double>(read) * warps / kSharedBytesPerCycle});
+    cycles += std::max(
+        {mmas * kMmaOfWarp, mmas * warps * kMmaOfProcessor, static_cast<double>(read) * warps / kSharedBytesPerCycle});
     if (each.local.bytes > 0) cycles += 2 * kBarrier + 2 * static_cast<double>(each.local.bytes) / kSharedBytesPerCycle;
     if (configuration.backward) cycles += 4.0 * static_cast<double>(tiling.members * each.cuts);
   }
@@ -72,7 +72,8 @@ std::vector<Tiling> candidates_with_products(const Schedule& schedule) {
   std::set<std::pair<Transport, int>> teams{{Transport::kBlock, 1}};
   for (int members = 2; members <= Device::kLargestCluster && members < 2 * groups; members *= 2)
     teams.emplace(Transport::kCluster, members);
-  for (int own = 1; own < groups && own <= 4 * kMostWarps; ++own) teams.emplace(Transport::kGrid, divide_up(groups, own));
+  for (int own = 1; own < groups && own <= 4 * kMostWarps; ++own)
+    teams.emplace(Transport::kGrid, divide_up(groups, own));
   std::vector<Tiling> tilings;
   for (const auto& [transport, members] : teams) {
     std::set<int> counts;
@@ -127,7 +128,8 @@ Allocation choose_tiling(const Graph& graph, const Schedule& schedule, const Con
   const bool multiplies = !schedule.products.empty();
   std::optional<Allocation> best;
   double least = std::numeric_limits<double>::infinity();
-  for (const Tiling& tiling : multiplies ? candidates_with_products(schedule) : candidates_without_products(graph, schedule)) {
+  for (const Tiling& tiling :
+       multiplies ? candidates_with_products(schedule) : candidates_without_products(graph, schedule)) {
     const int64_t teams = resident_teams(schedule, configuration, tiling);
     if (teams == 0 || (multiplies && configuration.tiling && !is_like(tiling, *configuration.tiling))) continue;
     std::optional<Allocation> allocation = allocate(graph, schedule, configuration, tiling);
@@ -138,8 +140,9 @@ Allocation choose_tiling(const Graph& graph, const Schedule& schedule, const Con
     if (cycles < least) std::tie(least, best) = std::pair(cycles, std::move(allocation));
   }
   if (best) return std::move(*best);
-  throw Unsupported(multiplies ? "the weights and values of the step do not fit in this GPU's registers and shared memory"
-                               : "a row of the step is too wide for one block");
+  throw Unsupported(multiplies
+                        ? "the weights and values of the step do not fit in this GPU's registers and shared memory"
+                        : "a row of the step is too wide for one block");
 }
 
 }  // namespace torch_rnn::cuda::codegen

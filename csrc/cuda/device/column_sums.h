@@ -16,8 +16,8 @@ KERNEL(sum_columns, 32 * ColumnSums::kWarps, ColumnSums) {
   store_shared(4 * thread_index(), sum);
   sync_block();
   if (warp > 0 || column >= job.columns) return;
-  UNROLL for (int other = 1; other < ColumnSums::kWarps; ++other)
-    sum += load_shared<float>(4 * (32 * other + thread_index()));
+  UNROLL for (int other = 1; other < ColumnSums::kWarps; ++other) sum +=
+      load_shared<float>(4 * (32 * other + thread_index()));
   store_as(job.is_float32, job.to, column, sum);
 }
 

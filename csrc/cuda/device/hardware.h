@@ -83,9 +83,9 @@ DEVICE void sync_cluster() {
 }
 
 DEVICE void init_barrier(int barrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-                   shared_address(barrier))
-               : "memory");
+  asm volatile(
+      "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(barrier))
+      : "memory");
 }
 
 DEVICE void expect_bytes(int barrier, int bytes) {
@@ -110,10 +110,11 @@ DEVICE void store_remote(int member, int byte, int barrier, const Words<kCount>&
   Word base;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(base) : "r"(shared_address(0)), "r"(member));
   if constexpr (kCount == 4) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::
-                     "r"(base + byte),
-                 "r"(base + barrier), "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
-                 : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(base +
+                                                                                                                byte),
+        "r"(base + barrier), "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
+        : "memory");
   } else {
     static_assert(kCount == 2);
     asm volatile(
@@ -156,10 +157,10 @@ DEVICE void load_tagged(const TaggedWord* from, TaggedWord (&words)[2]) {
 template <bool kTransposes>
 DEVICE Words<4> load_matrices(int byte) {
   Words<4> words;
-#define LDMATRIX(form)                                                            \
-  asm volatile("ldmatrix.sync.aligned." form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+#define LDMATRIX(form)                                                                      \
+  asm volatile("ldmatrix.sync.aligned." form ".shared.b16 {%0, %1, %2, %3}, [%4];"          \
                : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) \
-               : "r"(shared_address(byte))                                        \
+               : "r"(shared_address(byte))                                                  \
                : "memory")
   if constexpr (kTransposes) {
     LDMATRIX("m8n8.x4.trans");

@@ -56,7 +56,7 @@ struct Buffer {
   static DEVICE void clear_padding() {
     UNROLL for (int copy = 0; copy < kCopies; ++copy) {
       ROLLED for (int byte = kBytes + 16 * thread_index(); byte < kRoom; byte += 16 * kThreads)
-        store_shared(kAt + copy * kRoom + byte, Words<4>{});
+          store_shared(kAt + copy * kRoom + byte, Words<4>{});
     }
   }
 };
@@ -98,7 +98,7 @@ struct Message : Room {
       const auto tagged = [&](int index) { return TaggedWord{team.turn + 1} << 32 | words.at[index]; };
       if constexpr (kCount == 1) store_tagged(place, tagged(0));
       UNROLL for (int index = 0; index + 1 < kCount; index += 2)
-        store_tagged(place + index, tagged(index), tagged(index + 1));
+          store_tagged(place + index, tagged(index), tagged(index + 1));
     } else {
       store_shared(Room::start(team) + offset, words);
     }
@@ -120,8 +120,8 @@ struct Message : Room {
       constexpr int kPool = 4 / kCount;  // so that each remote store has 16 bytes
       const int rank = thread_index() % kPool, first = lane() - rank;
       Words<4> pooled;
-      UNROLL for (int index = 0; index < 4; ++index)
-        pooled.at[index] = shuffle(words.at[index % kCount], first + index / kCount);
+      UNROLL for (int index = 0; index < 4; ++index) pooled.at[index] =
+          shuffle(words.at[index % kCount], first + index / kCount);
       broadcast<kPool>(team, rank, offset + first * sizeof(words), pooled);
     } else {
       send(team, 0, offset + lane() * sizeof(words), words);
@@ -138,8 +138,8 @@ struct Message : Room {
       team.wait_until([&] {
         UNROLL for (int index = 0; index < kInFlight; ++index) load_tagged(from + 2 * pair(index), words[index]);
         Word stale = 0;
-        UNROLL for (int index = 0; index < 2 * kInFlight; ++index)
-          stale |= static_cast<Word>(words[index / 2][index % 2] >> 32) ^ (team.turn + 1);
+        UNROLL for (int index = 0; index < 2 * kInFlight; ++index) stale |=
+            static_cast<Word>(words[index / 2][index % 2] >> 32) ^ (team.turn + 1);
         return stale == 0;
       });
       UNROLL for (int index = 0; index < kInFlight; ++index) {

@@ -42,10 +42,11 @@ template <class To>
 DEVICE void broadcast_wide_operand(const Team& team, int offset, const Words<2>& words) {
   const int parity = unit_lane() % 2, first = lane() & ~12;
   Words<4> got, piece;
-  UNROLL for (int unit = 0; unit < 4; ++unit)
-    got.at[unit] = shuffle(parity == unit % 2 ? words.at[0] : words.at[1], first + 4 * (unit ^ parity));
+  UNROLL for (int unit = 0; unit < 4; ++unit) got.at[unit] =
+      shuffle(parity == unit % 2 ? words.at[0] : words.at[1], first + 4 * (unit ^ parity));
   UNROLL for (int unit = 0; unit < 4; ++unit) piece.at[unit] = parity == 0 ? got.at[unit] : got.at[unit ^ 1];
-  To::template broadcast<2>(team, unit_lane() / 2 % 2, offset + unit_lane() / 4 * 128 + (2 * row_lane() + parity) * 16, piece);
+  To::template broadcast<2>(team, unit_lane() / 2 % 2, offset + unit_lane() / 4 * 128 + (2 * row_lane() + parity) * 16,
+                            piece);
 }
 
 // Gives every member the whole operand of a product.
@@ -85,8 +86,8 @@ class Fragments {
     constexpr int kAtOnce = kBands > 4 ? 1 : 2;
     ROLLED for (int first = 0; first < kSlices; first += kAtOnce) {
       Words<4> loaded[kAtOnce * kBands];
-      UNROLL for (int index = 0; index < kAtOnce * kBands; ++index)
-        loaded[index] = fragment_of(weight, first + index / kBands, index % kBands);
+      UNROLL for (int index = 0; index < kAtOnce * kBands; ++index) loaded[index] =
+          fragment_of(weight, first + index / kBands, index % kBands);
       UNROLL for (int index = 0; index < kHeld * kBands; ++index) {
         if (index / (kAtOnce * kBands) * kAtOnce == first) held_[index] = loaded[index % (kAtOnce * kBands)];
       }
@@ -103,8 +104,8 @@ class Fragments {
     Sums first{}, second{};
     UNROLL for (int slice = 0; slice < kSlices; slice += 2) {
       Words<4> rows[kTiles];
-      UNROLL for (int tile = 0; tile < kTiles; ++tile)
-        rows[tile] = two_slices(operand + slice * kSliceBytes + tile * kGroupBytes);
+      UNROLL for (int tile = 0; tile < kTiles; ++tile) rows[tile] =
+          two_slices(operand + slice * kSliceBytes + tile * kGroupBytes);
       UNROLL for (int band = 0; band < kBands; ++band) {
         const Words<4> lines[2]{fragment(slice, band), fragment(slice + 1, band)};
         if constexpr (kMath == Math::kFloat32) {
@@ -216,7 +217,8 @@ class Product {
     if (!Wide::has_group(0)) return;
     typename Share::Sums sums;
     share_.multiply(Operand::start(team) + share() * Share::kSlices * kSliceBytes, sums);
-    if constexpr (kKeepers > 0) for_each_sum(result, [&](float& to, int own, int band, int each) { to = sums[own][band][each]; });
+    if constexpr (kKeepers > 0)
+      for_each_sum(result, [&](float& to, int own, int band, int each) { to = sums[own][band][each]; });
     if constexpr (kSplit > 1) {
       UNROLL for (int index = 0; index < kTiles * Share::kBands && share() >= kKeepers; ++index) {
         const float* four = sums[index / Share::kBands][index % Share::kBands];
@@ -255,7 +257,7 @@ class Product {
   static DEVICE void for_each_sum(Result& result, const Visit& visit) {
     UNROLL for (int half = 0; half < kParts * Wide::kSlots; ++half) {
       UNROLL for (int r = 0; r < kRows; ++r)
-        visit(result[half % kParts][half / kParts * kRows + r], r / 2, half / 2, half % 2 * 2 + r % 2);
+          visit(result[half % kParts][half / kParts * kRows + r], r / 2, half / 2, half % 2 * 2 + r % 2);
     }
   }
 
@@ -302,8 +304,8 @@ class TransposedProduct {
       if (kBandWarps * 2 * Share::kBands > kAllGroups && group >= kAllGroups) continue;
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
         Words<2 * kJoined> words;
-        UNROLL for (int each = 0; each < 2 * kJoined; ++each)
-          words.at[each] = bits_of(sums[tile][half / 2][half % 2 * 2 + each]);
+        UNROLL for (int each = 0; each < 2 * kJoined; ++each) words.at[each] =
+            bits_of(sums[tile][half / 2][half % 2 * 2 + each]);
         Terms::send(team, group / Narrow::kGroups, term_at(member() * kCuts + cut(), tile, group % Narrow::kGroups),
                     words);
       }

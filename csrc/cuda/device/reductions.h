@@ -148,7 +148,9 @@ class Reduction {
   static constexpr int kChunkBytes = kTiles * kTileRows * sizeof(Pair);
 
   static DEVICE int rank() { return unit_lane() % kChunk; }
-  static DEVICE float units_in(int chunk) { return kSize % kChunk != 0 && chunk == kChunks - 1 ? kSize % kChunk : kChunk; }
+  static DEVICE float units_in(int chunk) {
+    return kSize % kChunk != 0 && chunk == kChunks - 1 ? kSize % kChunk : kChunk;
+  }
 
   static DEVICE int offset_of(int chunk, int element) {
     const int row = tile_of(element % kRows / kLaneRows) * kTileRows + row_lane() * kLaneRows + element % kLaneRows;
@@ -157,8 +159,8 @@ class Reduction {
 
   template <int kLanes, class Operation>
   static DEVICE float across_lanes(float value) {
-    UNROLL for (int distance = 1; distance < kLanes; distance *= 2)
-      value = Operation::of(value, shuffle_xor(value, distance * kRowLanes));
+    UNROLL for (int distance = 1; distance < kLanes; distance *= 2) value =
+        Operation::of(value, shuffle_xor(value, distance * kRowLanes));
     return value;
   }
 

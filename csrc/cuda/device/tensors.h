@@ -5,12 +5,14 @@
 
 namespace torch_rnn::device {
 
-DEVICE const Stored* rows_of(const Array& weight, Index offset) { return static_cast<const Stored*>(weight.data) + offset; }
+DEVICE const Stored* rows_of(const Array& weight, Index offset) {
+  return static_cast<const Stored*>(weight.data) + offset;
+}
 
 template <class W>
 DEVICE void load_vector(const Array& array, int offset, typename W::Values& values) {
-  UNROLL for (int e = 0; e < W::kElements; ++e)
-    values[e] = widened(load_fixed(rows_of(array, offset) + W::column(e / kRows)));
+  UNROLL for (int e = 0; e < W::kElements; ++e) values[e] =
+      widened(load_fixed(rows_of(array, offset) + W::column(e / kRows)));
 }
 
 // A state or a context.
@@ -39,7 +41,8 @@ DEVICE void store_state(const Array& array, const Pass& pass, const typename W::
   if (!W::owns() || array.data == nullptr) return;
   UNROLL for (int e = 0; e < W::kElements; ++e) {
     if (!pass.has_row[e % kRows] || !W::has_unit(e / kRows)) continue;
-    const Index index = unhoisted(pass.rows[e % kRows]) * array.row_stride + unhoisted(W::column(e / kRows)) * array.unit_stride;
+    const Index index =
+        unhoisted(pass.rows[e % kRows]) * array.row_stride + unhoisted(W::column(e / kRows)) * array.unit_stride;
     store_as(array.is_float32, array.data, index, values[e]);
   }
 }
@@ -62,11 +65,14 @@ class Sequence {
   template <class Given>
   DEVICE Sequence(const Given& arguments, const Array& array, const Pass& pass)
       : is_present_(kAccess != Access::kOptional || array.data != nullptr),
-        time_stride_(pass.stride * (!kIsIndexed ? array.time_stride : pass.rises ? arguments.rows : -arguments.rows)),
+        time_stride_(pass.stride * (!kIsIndexed  ? array.time_stride
+                                    : pass.rises ? arguments.rows
+                                                 : -arguments.rows)),
         row_stride_(array.row_stride),
         unit_stride_(kAccess == Access::kOptional ? array.unit_stride : 1) {
     // The strides of an absent tensor are zero.
-    T* first = static_cast<T*>(is_present_ ? array.data : const_cast<Word*>(&kZero)) + unhoisted(column(0)) * unit_stride_;
+    T* first =
+        static_cast<T*>(is_present_ ? array.data : const_cast<Word*>(&kZero)) + unhoisted(column(0)) * unit_stride_;
     UNROLL for (int r = 0; r < kRows; ++r) {
       if constexpr (kIsIndexed) {
         at_[r] = first;

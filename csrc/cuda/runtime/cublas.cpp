@@ -33,7 +33,8 @@ void Cublas::give_back(void* handle) {
 }
 
 void Cublas::run(void* handle, const Gemm& product, bool allows_tf32) const {
-  const int type = kDataTypes[static_cast<int>(product.storage)], c_type = kDataTypes[static_cast<int>(product.c_storage)];
+  const int type = kDataTypes[static_cast<int>(product.storage)],
+            c_type = kDataTypes[static_cast<int>(product.c_storage)];
   const bool is_double = product.storage == Storage::kFloat64;
   const bool uses_tf32 = product.storage == Storage::kFloat32 && allows_tf32;
   const int compute = is_double ? kCompute64F : uses_tf32 ? kCompute32FFastTf32 : kCompute32F;

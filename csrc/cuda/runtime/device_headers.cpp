@@ -4,8 +4,8 @@
 #define TORCH_RNN_FOR_EACH_HEADER(DO) \
   DO(arguments) DO(column_sums) DO(hardware) DO(messages) DO(numbers) DO(products) DO(reductions) DO(team) DO(tensors)
 
-#define TORCH_RNN_EMBED(name)                                                                        \
-  asm(".pushsection .rodata\n.globl torch_rnn_header_" #name "\n.hidden torch_rnn_header_" #name     \
+#define TORCH_RNN_EMBED(name)                                                                           \
+  asm(".pushsection .rodata\n.globl torch_rnn_header_" #name "\n.hidden torch_rnn_header_" #name        \
       "\ntorch_rnn_header_" #name ":\n.incbin \"csrc/cuda/device/" #name ".h\"\n.byte 0\n.popsection"); \
   extern "C" __attribute__((visibility("hidden"))) const char torch_rnn_header_##name[];
 

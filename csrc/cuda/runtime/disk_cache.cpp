@@ -13,7 +13,8 @@ namespace {
 namespace fs = std::filesystem;
 
 std::optional<fs::path> path_for(const std::string& key) {
-  for (const auto& [variable, folder] : {std::pair("TORCH_RNN_CACHE_DIR", ""), {"XDG_CACHE_HOME", "torch_rnn/cuda"},
+  for (const auto& [variable, folder] : {std::pair("TORCH_RNN_CACHE_DIR", ""),
+                                         {"XDG_CACHE_HOME", "torch_rnn/cuda"},
                                          {"HOME", ".cache/torch_rnn/cuda"}}) {
     const std::string root = c10::utils::get_env(variable).value_or("");
     if (!root.empty()) return fs::path(root) / folder / digest_of(key);

@@ -24,8 +24,9 @@ struct LaunchConfig {
         shared_bytes(launch.shared_bytes),
         stream(on_stream),
         count(launch.is_cooperative || launch.cluster > 1 ? 1 : 0),
-        attribute(launch.is_cooperative ? LaunchAttribute{kCooperative, {1}}
-                                        : LaunchAttribute{kClusterSize, {static_cast<unsigned>(launch.cluster), 1, 1}}) {}
+        attribute(launch.is_cooperative
+                      ? LaunchAttribute{kCooperative, {1}}
+                      : LaunchAttribute{kClusterSize, {static_cast<unsigned>(launch.cluster), 1, 1}}) {}
   LaunchConfig(const LaunchConfig&) = delete;
 
   unsigned blocks[3], threads[3], shared_bytes;

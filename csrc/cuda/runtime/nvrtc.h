@@ -26,7 +26,8 @@ class TORCH_RNN_API Nvrtc : SharedLibrary {
   Function<int*, int*> version_{this, "nvrtcVersion"};
   Function<int*> count_architectures_{this, "nvrtcGetNumSupportedArchs"};
   Function<int*> list_architectures_{this, "nvrtcGetSupportedArchs"};
-  Function<void**, const char*, const char*, int, const char* const*, const char* const*> create_{this, "nvrtcCreateProgram"};
+  Function<void**, const char*, const char*, int, const char* const*, const char* const*> create_{this,
+                                                                                                  "nvrtcCreateProgram"};
   Function<void**> destroy_{this, "nvrtcDestroyProgram"};
   Function<void*, int, const char* const*> compile_{this, "nvrtcCompileProgram"};
 };

@@ -12,9 +12,9 @@
 #define ROLLED
 
 // What the emulated driver finds in a module.
-#define KERNEL(name, threads, Parameters)                                                            \
-  static void run_##name(const Parameters& arguments);                                               \
-  extern "C" const int name##_threads = threads, name##_bytes = sizeof(Parameters);                  \
+#define KERNEL(name, threads, Parameters)                                                                 \
+  static void run_##name(const Parameters& arguments);                                                    \
+  extern "C" const int name##_threads = threads, name##_bytes = sizeof(Parameters);                       \
   extern "C" void name(const void* arguments) { run_##name(*static_cast<const Parameters*>(arguments)); } \
   static void run_##name([[maybe_unused]] const Parameters& arguments)
 
@@ -116,7 +116,9 @@ void mma(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
 }
 
 inline Word cut_to_tf32(Word bits) { return bits & emulator::kTf32Bits; }
-inline Word pack_float16(float low, float high) { return emulator::to_float16(low) | Word{emulator::to_float16(high)} << 16; }
+inline Word pack_float16(float low, float high) {
+  return emulator::to_float16(low) | Word{emulator::to_float16(high)} << 16;
+}
 inline Word pack_bfloat16(float low, float high) {
   return emulator::to_bfloat16(low) | Word{emulator::to_bfloat16(high)} << 16;
 }
