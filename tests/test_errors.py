@@ -227,7 +227,7 @@ def test_a_weight_whose_storage_was_freed_is_named(backend, index):
         layer(X)
     with raises("permute: x", "its storage has been freed"):
         torch_rnn.permute(weight, list(range(weight.dim())))
-    if backend == "cpu":
+    if backend == "cpu" and weight.dim() == 2:  # backward has a copy of each bias
         with raises(f"weights[{index}]", "its storage has been freed"):
             loss.backward()
 

@@ -109,7 +109,7 @@ def check_plan(make_plan, x, exact, axis=0, counts=None, streams=True, tolerance
 def test_every_layer_and_option(kind, data):
     torch.manual_seed(data.draw(st.integers(0, 2**16)))
     wide = st.sampled_from([32, 33, 47, 64, 90])
-    layer = draw_layer(lambda choices: data.draw(wide if choices is widths else choices), kind, False).float()
+    layer = draw_layer(lambda choices: data.draw(wide if choices is widths else choices), kind).float()
     assume("thresholdedrelu" not in str(layer.activations))  # which jumps
     rows = data.draw(st.integers(2, 8))
     x, exact, shaken = sequence(layer, 5, rows), Plan(layer, rows, 5), copy.deepcopy(layer)

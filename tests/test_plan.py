@@ -42,7 +42,7 @@ def sequence(layer, steps, rows):
 
 
 def check_run(data, kind, backend):
-    layer, steps, rows = draw_layer(data.draw, kind, False), data.draw(st.integers(0, 6)), data.draw(st.integers(0, 7))
+    layer, steps, rows = draw_layer(data.draw, kind), data.draw(st.integers(0, 6)), data.draw(st.integers(0, 7))
     plan = Plan(layer, batch_size=7, max_steps=6)
     assert plan.backend in backend
     x, hx = sequence(layer, steps, rows), random_state(layer, rows) if data.draw(st.booleans()) else None
@@ -62,7 +62,7 @@ def test_a_run_equals_the_layer_in_eval_mode(kind, data):
 
 
 def check_cuts(data, kind, dtype, compare):
-    layer = draw_layer(data.draw, kind, False).to(dtype)
+    layer = draw_layer(data.draw, kind).to(dtype)
     if layer.bidirectional or layer.reverse:
         with pytest.raises(ValueError, match="runs backwards"):
             Plan(layer).stream()

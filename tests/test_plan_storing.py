@@ -96,7 +96,7 @@ def scan_plan(kind):
 @settings(max_examples=15)
 @given(st.data(), st.sampled_from([torch.float64, torch.float32, torch.bfloat16]))
 def test_a_loaded_layer_gives_the_same_bits(kind, data, dtype):
-    layer = draw_layer(data.draw, kind, False).to(dtype)
+    layer = draw_layer(data.draw, kind).to(dtype)
     stored = data.draw(st.sampled_from([None, torch.float16])) if dtype == torch.float32 else None
     plan, x = Plan(layer, 3, 4, stored), sequence(layer, 4, 3)
     loaded = stored_and_loaded(plan)

@@ -64,7 +64,7 @@ def test_arguments_may_have_any_strides_and_later_inputs_may_be_bool(shape):
 def test_what_is_declared_not_differentiable_gets_zeros():
     step = flagged_step()
     inputs, states, weights = step.arguments(4, 3)
-    inputs[1] = (inputs[1] > 0).double().requires_grad_()
+    inputs[1] = (inputs[1] > 0).to(inputs[0].dtype).requires_grad_()
     x_grad, *others = torch.autograd.grad(step.scan(inputs, states, weights)[0].sum(), inputs + weights)
     assert x_grad.any()
     assert not any(grad.any() for grad in others)

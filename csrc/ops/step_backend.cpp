@@ -27,7 +27,7 @@ void warn_once(const std::string& fault) {
   std::unique_lock lock(mutex);
   if (!given.insert(fault).second) return;
   lock.unlock();
-  TORCH_WARN("Scan: the step runs on 'persistent', because ", fault);
+  TORCH_WARN("Scan: `auto` runs this step on 'persistent', because ", fault);
 }
 
 StepChoice choose_on_gpu(const StepCall& call) {

@@ -61,6 +61,7 @@ struct Block {
   std::vector<std::byte> shared = std::vector<std::byte>(launch.shared_bytes);
   std::unique_ptr<Shadow[], decltype(&std::free)> shadows{
       static_cast<Shadow*>(std::calloc(launch.shared_bytes / 2 + 1, sizeof(Shadow))), std::free};
+  std::map<long long, Shadow> odd_bytes{};  // those that were written alone, since a shadow covers two bytes
   std::map<int, Barrier> barriers{};
 
   std::vector<std::array<uint64_t, kLanes * kOfferBytes / sizeof(uint64_t)>> offers{};  // of each warp

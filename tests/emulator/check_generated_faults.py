@@ -68,6 +68,7 @@ def test_every_barrier_is_needed(tiling, options):
                 pytest.warns(UserWarning, match="first-use check"),
                 pytest.raises(RuntimeError, match=r"shared memory|deadlock|waited in vain"),
             ):
+                print(match.group(), source[match.start() - 300 : match.end() + 300])
                 outcome(layer, x)
 
 

@@ -21,7 +21,7 @@ import torch_rnn
 from torch_rnn.check._scans import matmul_in_tf32
 
 # These fit any step: a count of 0 is chosen as usual.
-TILINGS = [("block",), ("cluster", 2), ("grid", 2, 0, 2), ("cluster", 2, 0, 2, 2), ("block", 1, 2, 1, 2)]
+TILINGS = [("block",), ("cluster", 2), ("grid", 2, 0, 2), ("cluster", 2, 0, 0, 2), ("block", 1, 2, 1, 2)]
 
 
 @pytest.fixture(autouse=True)

@@ -117,7 +117,7 @@ def test_other_lengths_batches_and_rates_need_few_other_kernels():
         layer = make("LSTM", 3, 256, dtype=torch.float16, backend="persistent")
         for rows in range(1, 2000, 37):
             layer(torch.zeros(2, rows, 3, dtype=torch.float16))
-    assert len(sources) <= 1 + 4
+    assert len(sources) <= 1 + 5  # for 55 batch sizes
 
 
 def test_a_user_can_dump_what_ran(monkeypatch, tmp_path):

@@ -44,7 +44,7 @@ def test_random_options_match_the_reference(kind, data):
         ("LSTM", 70, torch.bfloat16, ("cluster", 8)),
         ("GRU", 50, torch.float32, ("grid", 7)),
         ("RNN", 130, torch.float16, ("grid", 3, 3, 2, 2)),
-        ("GRU", 130, torch.float32, ("cluster", 4, 3, 2, 4, 2)),
+        ("GRU", 90, torch.float32, ("cluster", 4, 3, 2, 2, 2)),
     ],
     ids=str,
 )

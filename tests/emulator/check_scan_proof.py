@@ -1,7 +1,5 @@
 """The first-use check of a step passes sound kernels, whatever the step computes, and catches planted faults."""
 
-import warnings
-
 import pytest
 import test_scan_cells as cells
 import torch
@@ -70,7 +68,7 @@ def test_sound_kernels_pass_for_a_step_that_random_numbers_do_not_suit(forward, 
 def test_a_fault_shows_even_where_half_the_values_are_nan():
     step = step_of("log p0; erf t0; add t1 p1; set 2 t2", "give 1 g2")
     with planted("erf is the identity"):
-        assert "first-use check" in explain_step(FLOAT, step.text)[1]
+        assert "first-use check" in explain_step(FLOAT, step.text, backend="stepwise")[1]
 
 
 def test_it_runs_once_for_each_step_and_draws_no_random_numbers():
@@ -107,9 +105,11 @@ def test_after_a_fault_a_scan_warns_once_and_runs_elsewhere(fault):
 
 def test_a_fault_costs_only_the_steps_that_meet_it():
     x, state = torch.randn(3, 2, 12), tuple(torch.rand(2, 2, 12))
-    with planted("erf is the identity"), warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with pytest.raises(RuntimeError, match=r"backend='stepwise' cannot run: .*first-use check"):
+    with planted("erf is the identity"):
+        with (
+            pytest.warns(UserWarning, match="`auto` runs this step on 'persistent'"),
+            pytest.raises(RuntimeError, match=r"backend='stepwise' cannot run: .*first-use check"),
+        ):
             torch_rnn.Scan(_cells.Normed(12), backend="stepwise")(x, state[:1])
         assert torch_rnn.explain(torch_rnn.Scan(_cells.Memory(12)), x, state).backend == "stepwise"
 

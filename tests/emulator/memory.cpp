@@ -39,7 +39,8 @@ std::span<Shadow> checked_access(Block& block, long long offset, long long bytes
   if (offset < 0 || offset + bytes > block.launch.shared_bytes) fail("out-of-bounds access to shared memory");
   if (offset % bytes != 0) fail("misaligned access to shared memory");
   const int me = &block == &this_block() ? block.current + 1 : 0;
-  const std::span shadows(block.shadows.get() + offset / 2, (bytes + 1) / 2);
+  std::span shadows(block.shadows.get() + offset / 2, (bytes + 1) / 2);
+  if (offset % 2 != 0 && (writes || block.odd_bytes.contains(offset))) shadows = {&block.odd_bytes[offset], 1};
   for (const Shadow& shadow : shadows) {
     if (shadow.written == kUnderWay) fail("race in shared memory: a copy or a remote store is still under way");
     const int writer = shadow.writer < 0 ? kMostWarps - 1 - shadow.writer : (shadow.writer - 1) / kLanes;
