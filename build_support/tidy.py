@@ -1,5 +1,10 @@
-"""Runs clang-tidy on every translation unit, with the flags that build it and no precompiled header."""
+"""Runs clang-tidy on every translation unit, with the flags that build it and no precompiled header.
 
+A unit that has passed is not checked again until it, a header, a flag or the checks change.
+"""
+
+import hashlib
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +23,28 @@ def _openmp_header() -> list[str]:
     return ["-idirafter", str(Path(header).parent), "-D__malloc__(...)=__malloc__"]
 
 
+def _record_of(unit: Object) -> Path:
+    """A file that exists if the unit has passed as it is. The text holds all headers, macros and NOLINT comments."""
+    text = subprocess.check_output(
+        [*compiler(), *unit.flags, "-E", "-fdirectives-only", "-P", "-x", "c++", unit.source]
+    )
+    checks = subprocess.check_output(["clang-tidy", "--dump-config", unit.source, "--"])
+    version = subprocess.check_output(["clang-tidy", "--version"])
+    flags = " ".join(unit.flags).replace(str(Path.cwd()), ".").encode()
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_rnn" / "tidy"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / hashlib.sha256(text + checks + version + flags).hexdigest()
+
+
 def _check(unit: Object) -> bool:
+    record = _record_of(unit)
+    if record.exists():
+        return True
     command = ["clang-tidy", "--quiet", str(unit.source), "--", *unit.flags, *_openmp_header()]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     print(f"clang-tidy {unit.path}\n{result.stdout}{result.stderr if result.returncode else ''}", end="", flush=True)
+    if result.returncode == 0:
+        record.touch()
     return result.returncode == 0
 
 

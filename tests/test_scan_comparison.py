@@ -146,7 +146,7 @@ def test_the_comparison_leaves_no_mark():
     before = torch.get_rng_state(), dict(vars(layer.cell)), [each._version for each in layer.parameters()]
     with torch.autograd.graph.saved_tensors_hooks(seen.append, seen.append):
         torch_rnn.explain(layer, *arguments)
-    assert layer._memory.traces[0][1].is_compared
+    assert layer._memory.traces[0][1].compared
     assert torch.get_rng_state().equal(before[0])
     assert (vars(layer.cell), [each._version for each in layer.parameters()]) == before[1:]
     assert seen + [each.grad for each in (arguments[0], *layer.parameters()) if each.grad is not None] == []
@@ -177,3 +177,61 @@ def test_rounding_that_the_cell_magnifies_is_no_mismatch(fragile, dtype):
 
     x = torch.randn(4, 8, 24, dtype=dtype)
     assert torch_rnn.explain(Scan(cell), x, x[0]).backend == "cpu"
+
+
+def swaps_keys(x, state):
+    a, b = state.values()
+    return a, {"b": a + x, "a": b * 2}
+
+
+def returns_one_tensor_twice(x, state):
+    h, c = state
+    h = h + x if h is c else h + c + x
+    return h, (h, h)
+
+
+def asks_for_identity(x, state):
+    h, c = state
+    return h + x if h is c else h + c, (h + x, c * 2)
+
+
+def asks_for_layout(x, h):
+    return h, h + (x if x.is_contiguous() else 2 * x)
+
+
+def writes_to_what_may_be_a_copy(x, h):
+    y = x + h
+    return y, y.contiguous().mul_(2)
+
+
+def transposed(tensor):
+    return tensor.mT.contiguous().mT
+
+
+X, H, C = values(4, 2, 3), values(2, 3), values(2, 3) + 1
+
+
+@pytest.mark.parametrize(
+    ("cell", "fused_before", "arguments"),
+    [
+        (swaps_keys, None, (X, {"a": H, "b": C})),
+        (returns_one_tensor_twice, None, (X, (H, C))),
+        (asks_for_identity, (X, (H, C)), (X, (H, H))),
+        (asks_for_layout, (X, H), (X.transpose(0, 1).contiguous().transpose(0, 1), H)),
+        (writes_to_what_may_be_a_copy, (X, H), (transposed(X), transposed(H))),
+    ],
+)
+def test_the_cell_is_compared_on_the_very_objects_that_a_loop_hands_it(cell, fused_before, arguments):
+    layer = Scan(cell)
+    if fused_before:
+        assert torch_rnn.explain(layer, *fused_before).backend == "cpu"
+    with pytest.warns(UserWarning, match="differ in their values"):
+        assert_equal_trees(layer(*arguments)[0], plain_loop(cell, *arguments)[0])
+
+
+def test_a_cell_that_ignores_order_layout_and_identity_stays_fused():
+    def cell(x, state):
+        return state["a"], {"b": state["a"] + x, "a": state["b"] * 2}
+
+    arguments = transposed(X), dict.fromkeys("ab", transposed(H))
+    assert_equal_trees(Scan(cell, backend="cpu")(*arguments)[0], plain_loop(cell, *arguments)[0], 1e-12)

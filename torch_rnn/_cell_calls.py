@@ -183,6 +183,15 @@ class Arguments:
         self.checked_positions = Positions(self.inputs[0], self.packed, *steps, self.batch)
         return self.checked_positions
 
+    def form(self) -> tuple[Any, ...]:
+        """What a cell can tell of its tensors but a trace cannot: how they lie in memory, and which are one object."""
+        rows = [*self.states, *self.contexts]
+        names = list(map(id, rows))
+        layouts = [
+            (each.is_contiguous(), each.stride(-1) == 1) for each in self.inputs + rows if each.layout is torch.strided
+        ]
+        return *map(names.index, names), *layouts
+
     def signature(self) -> Signature:
         rows: list[Any] = [("INPUT", each.shape[self.axes :], each.dtype, each.requires_grad) for each in self.inputs]
         rows += [("STATE", each.shape[1:], each.dtype, True) for each in self.states]
@@ -240,6 +249,8 @@ class CellCall:
             raise TypeError(
                 f"Scan: the cell must return (y, state) or the state alone, in the state's structure, "
                 f"{flatten(state)[1]}, got {flatten(result)[1]}"
+                + ". A None in the state cannot become a tensor"
+                * any(each is None for each in flatten(state)[0])
             )
         self.state_tree = Tree(_in_order_of(result, first), nexts)
         self.output_tree = Tree(nexts[0], outputs)
@@ -262,6 +273,19 @@ class LoopCall(CellCall):
 
     def state_of(self, states: list[Tensor]) -> Any:
         return self._state if all(map(operator.is_, states, self._states)) else self.state_tree.filled(states)
+
+
+class ComparedCall(CellCall):
+    """Hands the cell a state whose dicts have the order of an `earlier` one's, and keeps the state that it returns."""
+
+    def __init__(self, cell: Any, trees: Signature, earlier: Any) -> None:
+        super().__init__(cell, trees)
+        self.returned = earlier
+
+    def step(self, x: Any, state: Any, context: tuple[Any, ...], first: Any) -> tuple[Any, list[Tensor], list[Tensor]]:
+        given = state if self.returned is None else _in_order_of(state, self.returned)
+        self.returned, outputs, nexts = super().step(x, given, context, first)
+        return self.returned, outputs, nexts
 
 
 class ChangedArgument(Exception):

@@ -70,8 +70,12 @@ def _explain_scan(
         raise RuntimeError(f"Scan: backend={layer.backend!r} cannot run: {obstacle}")
     if obstacle:
         return Explanation("cpu", f"the cell is fused, but {obstacle}", _outline(program))
-    not_persistent = ask(backend="persistent")[1] if (layer.backend, backend) == ("auto", "stepwise") else ""
-    return Explanation(backend, "; ".join(filter(None, ["the cell is fused", not_persistent])), _outline(program))
+    choice = ""
+    if layer.backend == "auto" and backend == "stepwise":
+        choice = ask(backend="persistent")[1]
+    elif layer.backend == "auto" and backend == "persistent":
+        choice = ask(backend="stepwise")[1] or "it was measured to be the fastest for such a call on this GPU"
+    return Explanation(backend, "; ".join(filter(None, ["the cell is fused", choice])), _outline(program))
 
 
 def explain(layer: nn.Module, input: Any, hx: Any = None, *context: Any, **arguments: Any) -> Explanation:

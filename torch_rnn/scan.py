@@ -164,7 +164,7 @@ class Scan(nn.Module):
         obstacle = "backend='loop' asks for it" if self.backend == "loop" else _obstacle_in(arguments)
         key, last = None, self._memory.last
         if not (obstacle or batches) and recording.is_plain_call() and type(arguments.inputs[0]) is Tensor:
-            key = arguments.signature(), id(self.cell), arguments.batch, self.backend
+            key = arguments.signature(), id(self.cell), arguments.batch, self.backend, arguments.form()
             if last is not None and last[0] == key and (tensors := last[1].check.tensors()) is not None:
                 return last[1], tensors
         found, slots = (Refusal(obstacle), []) if obstacle else self._trusted(arguments, batches)
@@ -177,7 +177,7 @@ class Scan(nn.Module):
             raise RuntimeError(f"Scan: backend={self.backend!r} cannot run: {found}")
         if isinstance(found, Refusal) and self.backend != "loop" and torch.compiler.is_exporting() and is_exporting():
             raise unrolling_error(found)
-        if key is not None and isinstance(found, Compiled) and found.is_compared:
+        if key is not None and isinstance(found, Compiled) and found.is_compared_for(arguments):
             self._memory.last = key, found
         return found, slots
 
@@ -193,8 +193,9 @@ class Scan(nn.Module):
             found, slots = self._look_up(signature, batch)
         if isinstance(found, Refusal):
             return found, slots
-        if not found.is_compared or recording.users_operator_modes():
-            keywords = self._keywords() if found.backend in _GPU_BACKENDS else {}
+        if not found.is_compared_for(arguments) or recording.users_operator_modes():
+            # On the fixed rule's backend: the verdict outlives the layer's choice, and so few steps must not be timed.
+            keywords = self._keywords() | {"backend": found.backend} if found.backend in _GPU_BACKENDS else {}
             if (refusal := found.compare(self.cell, arguments, slots, batch, keywords)) is not None:
                 return refusal, []
         if torch.compiler.is_exporting() and not is_jit_tracing():

@@ -42,9 +42,9 @@ class Memo {
   }
 
   // An earlier value prevails.
-  std::shared_ptr<const Value> keep(const Key& key, std::shared_ptr<const Value> value) {
+  std::shared_ptr<const Value> keep(const Key& key, const std::shared_ptr<const Value>& value) {
     if (known_.size() >= kMostEntries) known_.clear();
-    return known_.try_emplace(key, std::move(value)).first->second;
+    return known_.try_emplace(key, value).first->second;
   }
 
   struct Hash {

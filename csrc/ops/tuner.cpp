@@ -55,9 +55,8 @@ std::string kind_of(const Tunable& call) {
   const int length = call.steps > kMostForCudnn ? 4 : std::clamp((digits - 2) / 2, 0, 3);
   const auto batch = static_cast<int>(std::bit_width<uint64_t>(std::max<int64_t>(call.rows, 8) - 1));
   std::string kind = call.subject;
-  for (const int number :
-       {static_cast<int>(call.input.scalar_type()), int{call.allows_tf32}, int{call.trains && call.is_smooth},
-        int{at::globalContext().userEnabledCuDNN()}, length, batch})
+  for (const int number : {static_cast<int>(call.input.scalar_type()), int{call.allows_tf32}, int{call.trains},
+                           int{at::globalContext().userEnabledCuDNN()}, length, batch})
     kind.append(" ").append(std::to_string(number));
   return kind;
 }

@@ -29,8 +29,7 @@ struct Tunable {
   std::function<bool(bool)> has_stepwise;
 
   // A user's cell may have spikes or choices, which make two sound backends differ on a long sequence. Then their
-  // results are not compared, and inference and training are one kind, since checkpointing may recompute one as the
-  // other.
+  // results are not compared.
   bool is_smooth;
 };
 

@@ -21,7 +21,7 @@ import torch_rnn
 from torch_rnn.check._scans import matmul_in_tf32
 
 # These fit any step: a count of 0 is chosen as usual.
-TILINGS = [("block",), ("cluster", 2), ("grid", 2, 0, 2), ("cluster", 2, 0, 0, 2), ("block", 1, 2, 1, 2)]
+TILINGS = [("block",), ("cluster", 2), ("grid", 2, 0, 2), ("cluster", 2, 0, 2, 2), ("block", 1, 2, 1, 2)]
 
 
 @pytest.fixture(autouse=True)
@@ -201,7 +201,7 @@ def test_a_random_step_equals_the_loop(seed):
     products = [
         (local.split(), line.split()) for local, line in itertools.pairwise(step.lines) if "product each" in line
     ]
-    has_team = any(int(local[2]) > 8 * int(words[5]) for local, words in products)
+    has_team = all(int(local[2]) > 8 * int(words[5]) for local, words in products)
     with tiled(*TILINGS[seed % len(TILINGS) * has_team]), controlled(seed=seed):
         assert_equals_loop(step, arguments, 2e-4, **options)
 

@@ -10,7 +10,7 @@ from torch_rnn.check._cases import Case
 from torch_rnn.check._comparison import PRECISIONS
 
 # Each has a ragged tile, padding and a second set of rows. The last has fewer owners than warps.
-TILINGS = [("block", 1, 5, 1, 1), ("cluster", 2, 3, 2, 2), ("grid", 3, 1, 1, 1), ("cluster", 4, 2, 2, 1)]
+TILINGS = [("block", 1, 5, 1, 1), ("cluster", 2, 3, 2, 2), ("grid", 3, 2, 1, 1), ("cluster", 4, 2, 2, 1)]
 
 
 def kernel_cases(backend, cell):

@@ -189,6 +189,7 @@ def test_a_step_takes_one_launch_for_each_round_and_none_without_a_product(name)
             loss.backward()
             return torch.tensor([*forward, counts.launches - forward[0], counts.products - forward[1]])
 
+    counts_for(2)  # a first call also compares the program with the cell
     few = counts_for(2)
     assert (counts_for(3) - few).tolist() == [*ROUNDS[name]] * 2
     if name in ("MinGru", "Sru"):

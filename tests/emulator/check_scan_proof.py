@@ -81,8 +81,10 @@ def test_it_runs_once_for_each_step_and_draws_no_random_numbers():
 def test_it_is_put_off_during_graph_capture_and_for_fake_tensors():
     step = lstm(3, 5)
     arguments = step.arguments(4, 2)
-    with controlled(capturing=True) as counts, pytest.warns(UserWarning, match="have not had their first-use check"):
-        step.scan(*arguments)[0].sum().backward()
+    explain_step(FLOAT, lstm(3, 4).text)  # cuBLAS cannot be set up during capture
+    with controlled(capturing=True) as counts:
+        with pytest.warns(UserWarning, match="have not had their first-use check"):
+            step.scan(*arguments)[0].sum().backward()
         assert (counts.launches, counts.waits) == (4 + 5, 0)
     with FakeTensorMode():
         assert launches_of(lambda: explain_step(torch.empty(0, device="cuda"), step.text)) == 0

@@ -267,10 +267,8 @@ def test_a_scan_is_measured_too(tuning, fastest):
     with controlled() as counts:
         layer(x, state)[0].sum().backward()
         assert counts.generated_launches == counts.launches * (fastest == "persistent")
-    with torch.no_grad():  # as reentrant checkpointing runs it first
-        layer(x, state)
-        assert torch_rnn.explain(layer, x, state).backend == fastest
     assert clock.readings == readings > 0
+    assert ("measured to be the fastest" in torch_rnn.explain(layer, x, state).reason) == (fastest == "persistent")
 
 
 @pytest.mark.parametrize("switch", ["algorithms", "deterministic"])

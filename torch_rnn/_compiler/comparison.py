@@ -3,6 +3,9 @@
 The program runs one, two and three steps. The cell takes each step from the program's state before it, so errors do
 not add up. A difference is excused only as far as the cell's own results move when its arithmetic rounds otherwise,
 which allows for cancellation and for a flipped spike.
+
+The cell gets its arguments as the loop would hand them over: in their layouts, with their order of keys, and as one
+object where they are one.
 """
 
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_rnn._cell_calls import Arguments, CellCall, Signature
+from torch_rnn._cell_calls import Arguments, CellCall, ComparedCall, Signature
 from torch_rnn._compiler.graph import Refusal, leaves_in, replace_in
 from torch_rnn._compiler.guards import Guards
 from torch_rnn._compiler.isolation import as_in_call
@@ -72,6 +75,24 @@ def made_up_sample(signature: Signature, batch: int) -> Sample:
         values = torch.rand([steps] * (kind == "INPUT") + [batch, *shape], generator=generator)
         groups[kind].append((values.round() if dtype == torch.bool else values).to(signature.device, dtype))
     return Sample(*groups.values())
+
+
+def _aliased(tensors: list[Tensor], models: list[Tensor]) -> list[Tensor]:
+    """Where two models are one object, so are their tensors, unless a reset has made them differ."""
+    firsts: dict[int, Tensor] = {}
+    pairs = [(each, firsts.setdefault(id(model), each)) for each, model in zip(tensors, models, strict=True)]
+    return [first if first is each or torch.equal(first, each) else each for each, first in pairs]
+
+
+def _copy_like(tensor: Tensor, model: Tensor) -> Tensor:
+    """With the model's order of axes in memory, and with gaps if it has any."""
+    if model.dim() != tensor.dim() or model.layout != torch.strided or model.is_contiguous():
+        return tensor.clone()
+    order = sorted(range(model.dim()), key=model.stride, reverse=True)
+    sizes = list(tensor.shape)
+    sizes[order[-1]] += not model.permute(order).is_contiguous()
+    room = torch.empty_permuted(sizes, order, dtype=tensor.dtype, device=tensor.device)
+    return room.narrow(order[-1], 0, tensor.shape[order[-1]]).copy_(tensor)
 
 
 class _Unfused(TorchFunctionMode):
@@ -148,8 +169,15 @@ class Comparison:
         self.operator_modes = recording.users_operator_modes()
         self.arithmetic = _Arithmetic()
 
-    def run(self, program: Program, traced: CellCall, notes: list[Place], sample: Sample) -> bool:
+    def run(
+        self, program: Program, traced: CellCall, notes: list[Place], sample: Sample, given: Arguments | None
+    ) -> bool:
         """Raises a `Refusal` at a difference. Returns False if the data made both raise at once."""
+        origin = given or sample
+        rows = [*origin.contexts, *origin.states]
+        steps = [each[0] if given is None or not given.packed else each for each in origin.inputs]
+        self.models, self.earlier = [*steps, *rows], None  # of the inputs, contexts and states; and the last state
+        sample = self._with_aliases(sample)
         self.program, self.traced, self.notes = program, traced, notes
         self.guards = Guards(self.cell, self.signature.constants, self.operator_modes)
         flags = iter(has_gradient and dtype.is_floating_point for _, _, dtype, has_gradient in self.signature.rows)
@@ -165,7 +193,13 @@ class Comparison:
             if (found := self._compare_step(first, time, arguments, [] if time else sources)) is None:
                 return time > 0
             states = [each.detach() for each in found[len(program.graph.outputs) :][: len(states)]]
+            self.models, self.earlier = self.following
+            states = self._with_aliases(first._replace(states=states)).states
         return True
+
+    def _with_aliases(self, sample: Sample) -> Sample:
+        rows = _aliased([*sample.contexts, *sample.states], self.models[len(sample.inputs) :])
+        return Sample(sample.inputs, rows[len(sample.contexts) :], rows[: len(sample.contexts)])
 
     def _compare_step(self, sample: Sample, time: int, arguments: Any, sources: list[Tensor]) -> list[Tensor] | None:
         """Returns the program's results, or None if it raises as the cell does."""
@@ -224,9 +258,11 @@ class Comparison:
         return [each[-1] for each in results[:count]] + results[count:]
 
     def _of_cell(self, arguments: Sequence[list[Tensor]]) -> list[Tensor]:
-        call, journal = CellCall(self.cell, self.signature), self.guards.journal
+        call, journal = ComparedCall(self.cell, self.signature, self.earlier), self.guards.journal
         watcher = self.arithmetic.watcher = Watcher(self.guards)
-        copies = [[each.clone() for each in group] for group in arguments]
+        tensors = zip((*arguments[0], *arguments[2], *arguments[1]), self.models, strict=True)
+        copy_of = {id(each): _copy_like(each, model) for each, model in tensors}
+        copies = [[copy_of[id(each)] for each in group] for group in arguments]
         function_modes = [*[_Unfused()] * bool(self.program.noise), *self.function_modes]
         try:
             with as_in_call(
@@ -245,6 +281,7 @@ class Comparison:
             for before, after in zip(leaves_in(list(arguments), Tensor), leaves_in(copies, Tensor), strict=True)
         ):
             raise Refusal("the cell changes an argument in place")
+        self.following = [*self.models[: len(copies[0])], *copies[2], *states], call.returned
         return [*outputs, *states, *noted]
 
     def _gradients(self, results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:

@@ -67,7 +67,7 @@ class Compiled:
     refusal: Refusal | None = None
     notes: list[Place] = field(default_factory=list)
     backend: str = "loop"
-    is_compared: bool = False
+    compared: set[Any] = field(default_factory=set)  # the forms of the arguments with which it has agreed
     batches: "_Batches | None" = None
     reads_batch: bool = False
     own_batches: set[int] = field(default_factory=set)  # the sizes that have needed a trace of their own
@@ -91,6 +91,9 @@ class Compiled:
     def serves(self, cell: Any, slots: list[Tensor], batch: int | range) -> bool:
         return batch == self.batch if self.batches is None else self.batches.serves(cell, slots, batch)
 
+    def is_compared_for(self, arguments: Arguments) -> bool:
+        return arguments.form() in self.compared if has_values(arguments.inputs[0]) else bool(self.compared)
+
     def compare(
         self, cell: Any, arguments: Arguments, slots: list[Tensor], batch: int | range, keywords: dict[str, Any]
     ) -> Refusal | None:
@@ -106,12 +109,14 @@ class Compiled:
             with isolated():
                 rows = batch if isinstance(batch, int) else batch[:_SAMPLED_ROWS][-1]
                 sample = sample_of(arguments, rows) if is_real else made_up_sample(self.signature, max(rows, 1))
-                agrees = sample is not None and comparison.run(self.program, self.call, self.notes, sample)
+                given = arguments if is_real else None
+                agrees = sample is not None and comparison.run(self.program, self.call, self.notes, sample, given)
         except Refusal as refusal:
             refusal = Refusal(refusal.reason, refusal.where or self.place)
             self.refusal = self.refusal if comparison.operator_modes else refusal
             return refusal
-        self.is_compared |= is_real and agrees and not comparison.operator_modes
+        if is_real and agrees and not comparison.operator_modes:
+            self.compared.add(arguments.form())
         return None
 
 

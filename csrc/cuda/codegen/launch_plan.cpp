@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <limits>
 #include <set>
+#include <utility>
 
 #include "cuda/codegen/source.h"
 
@@ -60,7 +61,7 @@ class Planner {
       const Node& each = graph_[node];
       if (uses_[node] == 0) continue;
       for (const int operand : each.operands) ++uses_[operand];
-      if (!each.loads(Buffer::kFirstState) && !(each.joins_units() && each.when == step::kEach)) continue;
+      if (!each.loads(Buffer::kFirstState) && (!each.joins_units() || each.when != step::kEach)) continue;
       widths_of_steps_.insert(each.units);
       for (const int operand : each.operands) widths_of_steps_.insert(graph_[operand].units);
     }

@@ -258,7 +258,7 @@ class Lowering {
       } else {
         write(gather.result,
               repeats ? repeated(symbol(read(source)), source_units, times)
-                      : gathered(operands_in(source).front(), std::move(table), units),
+                      : gathered(operands_in(source).front(), table, units),
               true);
       }
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "cuda/codegen/statements.h"
 #include "cuda/codegen/tiling.h"

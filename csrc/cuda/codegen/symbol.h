@@ -2,6 +2,7 @@
 // equations are not written again for the generator.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "cuda/codegen/graph.h"

@@ -29,7 +29,7 @@ struct LaunchConfig {
                       : LaunchAttribute{kClusterSize, {static_cast<unsigned>(launch.cluster), 1, 1}}) {}
   LaunchConfig(const LaunchConfig&) = delete;
 
-  unsigned blocks[3], threads[3], shared_bytes;
+  unsigned blocks[3], threads[3], shared_bytes;  // NOLINT(modernize-use-default-member-init): they come from the launch
   void* stream;
   const LaunchAttribute* attributes = &attribute;
   unsigned count;

@@ -79,7 +79,8 @@ void dump_source(const std::string& name, const std::string& source) {
   constexpr size_t kDigits = 8;
   bool is_written = replace_file(folder / c10::str(name, "_", digest_of(source).substr(0, kDigits), ".cu"), source);
   for (const auto [header, text] : device_headers()) is_written = is_written && replace_file(folder / header, text);
-  if (!is_written) TORCH_WARN("torch_rnn: cannot write a kernel's source into TORCH_RNN_DUMP_DIR, ", folder.string());
+  if (is_written) return;
+  TORCH_WARN("torch_rnn: cannot write a kernel's source into TORCH_RNN_DUMP_DIR, ", folder.string());
 }
 
 }  // namespace torch_rnn::cuda
