@@ -7,7 +7,9 @@ CXX_FILES = $(shell find csrc torch_rnn examples tests -name '*.h' -o -name '*.c
 SANITIZED_TESTS ?= matches_reference plan 16_bits matches_torch sequences permute operator_properties \
   pairs stages int8 recompute step_text step_phases step_operator scan_random
 SANITIZED_CHECKS = stepwise scan options slstm persistent generated_steps
-TOO_SLOW_TO_SANITIZE = barrier or full_sizes or cudnn or bears or finds_a_fault or resident or demo
+TOO_SLOW_TO_SANITIZE = barrier or full_sizes or cudnn or bears or finds_a_fault or resident or demo or many_styles \
+  or teams_give or (persistent and (option_alone or odd_layouts)) or (each_transport and not cluster) \
+  or (generated_steps and reduction and not cluster)
 # libstdc++ is preloaded because AddressSanitizer must find its functions at start-up, and Python does not link it.
 UNDER_ASAN = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0
