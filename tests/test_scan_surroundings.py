@@ -358,9 +358,7 @@ def adding(x, h):
     return h * 1, h
 
 
-@pytest.mark.parametrize(
-    "cell", [adding, lambda x, h: (h.mul_(2) + x, h), lambda x, h: (h[:, :1].zero_() + x, h + 1)], ids=repr
-)
+@pytest.mark.parametrize("cell", [adding, lambda x, h: (h.mul_(2) + x, h), lambda x, h: (h[:, :1].zero_() + x, h + 1)])
 def test_a_state_that_is_changed_in_place_is_the_callers(cell):
     x, ours, theirs = torch.ones(3, 2, 2), torch.ones(2, 2), torch.ones(2, 2)
     with pytest.warns(UserWarning, match="changes the caller's state in place"):

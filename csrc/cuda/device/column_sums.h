@@ -6,6 +6,7 @@
 namespace torch_rnn::device {
 
 // The grid's y is the sum. A lane has a column, and the warps share its rows.
+// NOLINTNEXTLINE(misc-definitions-in-headers): one source includes it
 KERNEL(sum_columns, 32 * ColumnSums::kWarps, ColumnSums) {
   const ColumnSum& job = arguments.sums[block_y()];
   const int column = block_x() * 32 + thread_index() % 32, warp = thread_index() / 32;

@@ -301,6 +301,7 @@ class TransposedProduct {
     share_.multiply(Staged::start(team) + cut() * Share::kSlices * kSliceBytes, sums);
     UNROLL for (int half = 0; half < 2 * Share::kBands; half += kJoined) {
       const unsigned group = first_group() + half;
+      // NOLINTNEXTLINE(modernize-use-integer-sign-comparison): NVRTC has no <utility>
       if (kBandWarps * 2 * Share::kBands > kAllGroups && group >= kAllGroups) continue;
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
         Words<2 * kJoined> words;
