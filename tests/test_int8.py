@@ -112,10 +112,13 @@ def test_every_layer_and_option(kind, data):
     layer = draw_layer(lambda choices: data.draw(wide if choices is widths else choices), kind).float()
     assume("thresholdedrelu" not in str(layer.activations))  # which jumps
     rows = data.draw(st.integers(2, 8))
-    x, exact, shaken = sequence(layer, 5, rows), Plan(layer, rows, 5), copy.deepcopy(layer)
-    # Some layers magnify any error, so the measure is what a change of 1% in each weight does.
-    for weight in shaken.parameters():
-        weight.data *= 1 + 0.01 * torch.randn_like(weight)
+    x, exact = sequence(layer, 5, rows), Plan(layer, rows, 5)
+    # Some layers magnify any error, so the measure is what a change of 1% in each weight does on average.
+    errors = []
+    for shaken in (copy.deepcopy(layer) for _ in range(4)):
+        for weight in shaken.parameters():
+            weight.data *= 1 + 0.01 * torch.randn_like(weight)
+        errors.append(error_of(Plan(shaken, rows, 5).run(x)[0], exact.run(x)[0]))
     check_plan(
         lambda form: int8_plan(layer, rows, 5, form),
         x,
@@ -123,7 +126,7 @@ def test_every_layer_and_option(kind, data):
         int(layer.batch_first),
         data.draw(partitions),
         streams=not (layer.bidirectional or layer.reverse),
-        tolerance=3 * error_of(Plan(shaken, rows, 5).run(x)[0], exact.run(x)[0]),
+        tolerance=3 * sum(errors) / len(errors),
     )
 
 

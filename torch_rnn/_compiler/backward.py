@@ -84,7 +84,7 @@ class Backward:
 
     def _again(self, run: Callable[..., list[Tensor]], operands: Sequence[Tensor], seeds: Gradients) -> Gradients:
         wants_graph, kind = torch.is_grad_enabled(), self.positions.device.type
-        with torch.enable_grad(), torch.autocast(kind, enabled=False):
+        with torch.enable_grad(), torch.autocast("cpu" if kind == "meta" else kind, enabled=False):
             aliases = [each.view_as(each) for each in operands]  # each gets its own gradient, even where two are one
             results = run(*self.grouped(aliases))
         pairs = [
