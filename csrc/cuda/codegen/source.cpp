@@ -367,6 +367,7 @@ class Writer {
     }
     out_.comment(graph_.states.empty() ? "The results." : "The next states.");
     std::vector<int> next;
+    next.reserve(graph_.states.size());
     for (const Graph::State& state : graph_.states) next.push_back(state.next);
     compute(next);
     if (schedule_.sends_ahead) {
