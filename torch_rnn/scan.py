@@ -195,7 +195,8 @@ class Scan(nn.Module):
             return found, slots
         if not found.is_compared_for(arguments) or recording.users_operator_modes():
             # On the fixed rule's backend: the verdict outlives the layer's choice, and so few steps must not be timed.
-            keywords = self._keywords() | {"backend": found.backend} if found.backend in _GPU_BACKENDS else {}
+            backend = "stepwise" if found.backend == "stepwise" else "auto"
+            keywords = self._keywords() | {"backend": backend} if found.backend in _GPU_BACKENDS else {}
             if (refusal := found.compare(self.cell, arguments, slots, batch, keywords)) is not None:
                 return refusal, []
         if torch.compiler.is_exporting() and not is_jit_tracing():

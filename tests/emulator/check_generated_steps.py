@@ -56,8 +56,9 @@ def errors_beside_the_loop(cell, dtype, rows=11, is_ragged=True, reverse=False):
     flags = {"active": mask, "reset": reset, "reverse": reverse} if is_ragged else {}
     truth = outcome(loop(wide, *wide_arguments, **flags), [wide_arguments, list(wide.parameters())])
     sources = [arguments, list(cell.parameters())]
+    layer = torch_rnn.Scan(cell, reverse=reverse, backend="persistent")
+    torch_rnn.explain(layer, *arguments)  # which compares the trace with the cell, on `stepwise`
     with controlled() as counts:
-        layer = torch_rnn.Scan(cell, reverse=reverse, backend="persistent")
         ours = outcome(layer(*arguments, **({"mask": mask, "reset": reset} if is_ragged else {})), sources)
         assert counts.generated_launches == counts.launches >= 2
     theirs = outcome(loop(cell, *arguments, **flags), sources)

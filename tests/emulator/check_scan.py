@@ -193,6 +193,7 @@ def test_a_step_takes_one_launch_for_each_round_and_none_without_a_product(name)
     few = counts_for(2)
     assert (counts_for(3) - few).tolist() == [*ROUNDS[name]] * 2
     if name in ("MinGru", "Sru"):
+        torch.no_grad()(layer)(*as_leaves(layer.cell.example(9, 2)))
         with controlled() as counts, torch.no_grad():
             layer(*as_leaves(layer.cell.example(9, 2)))
             assert counts.launches == 1

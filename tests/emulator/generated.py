@@ -9,10 +9,12 @@ import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from unittest import mock
 
 from emulated import compiling
 
 from torch_rnn import _C
+from torch_rnn._compiler.compiling import Compiled
 
 NAMES = ("idle", "sum_columns", "steps_forward", "steps_backward", "tokens_forward", "tokens_backward")
 STUB = '#include "hardware.h"\n' + "".join(f"KERNEL({name}, 1024, char) {{}}\n" for name in NAMES)
@@ -30,7 +32,10 @@ def recorded(**values):
             sources.append(files["kernel.cu"])
         return usual(files | {"kernel.cu": STUB})
 
-    with compiling(f"recording {_runs}", record, skips_work=True, **values):
+    with (
+        compiling(f"recording {_runs}", record, skips_work=True, **values),
+        mock.patch.object(Compiled, "compare", return_value=None),  # a scan has no results to compare with its cell's
+    ):
         yield sources
 
 
