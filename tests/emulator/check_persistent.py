@@ -236,7 +236,7 @@ def test_the_demo_follows_the_cpu_engines_loss(cell, monkeypatch, capsys):
         assert f"trained on its '{backend}' backend" in printed
         return float(re.search(r"^torch_rnn +(\d\.\d+)", printed, re.MULTILINE)[1])
 
-    with controlled() as counts:
+    with set_up(has_precompiled_kernels=False), controlled() as counts:
         loss = loss_on("persistent")
         assert counts.generated_launches == counts.launches >= 12 * 4
     with real_cpu():
