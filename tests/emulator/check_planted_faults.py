@@ -66,6 +66,8 @@ class TestFirstUse:
 
     def test_it_is_put_off_during_graph_capture_with_a_warning(self):
         layer, x = sample()
+        layer(x)  # cuBLAS cannot be set up during capture
+        torch_rnn._C._testing.restart_proofs(checks=True)
         with controlled(capturing=True), pytest.warns(UserWarning, match="have not had their first-use check"):
             assert launches_of(layer, x) == 4
         assert launches_of(layer, x) > 4
