@@ -127,6 +127,28 @@ class SpeechBrain(Norse):
         return list(_scan(self.model)(x))
 
 
+class SpeechBrainAttention(Library):
+    package, subject = "speechbrain", "`AttentionalRNNDecoder`, with attention by location to 50 positions"
+
+    def build(self, inputs: int, hidden: int) -> nn.Module:
+        decoder = _module("speechbrain.nnet.RNN").AttentionalRNNDecoder
+        return decoder("gru", "location", hidden, hidden, 1, inputs, inputs, channels=10, kernel_size=7)  # type: ignore[no-any-return]
+
+    def theirs(self, x: Tensor) -> list[Tensor]:
+        return list(self.model(x.transpose(0, 1), x[:50].transpose(0, 1), torch.ones(x.shape[1])))
+
+    def ours(self, x: Tensor) -> list[Tensor]:
+        source, lengths = x[:50].transpose(0, 1), torch.full(x.shape[1:2], len(x[:50]))
+
+        def step(x: Tensor, state: Any) -> Any:
+            y, h, read, weights = self.model.forward_step(x, *state, source, lengths)
+            return (y, weights), (h, read)
+
+        self.model.attn.reset()
+        outputs, _ = _scan(step)(x, (None, x.new_zeros(x.shape[1], self.model.attn_dim)))
+        return [each.transpose(0, 1) for each in outputs]
+
+
 class Xlstm(Library):
     package, subject = "xlstm", "`sLSTMCell` with four heads and the LSTM's gates"
 
@@ -168,7 +190,7 @@ class TorchDiffEq(Library):
         return [_scan(lambda t, y: y + step(self.model, t[0], t[1] - t[0], t[1], y))((t[:-1], t[1:]), x[0])[0]]
 
 
-LIBRARIES: list[type[Library]] = [SnnTorch, SpikingJelly, Norse, SpeechBrain, Xlstm, TorchDiffEq]
+LIBRARIES: list[type[Library]] = [SnnTorch, SpikingJelly, Norse, SpeechBrain, SpeechBrainAttention, Xlstm, TorchDiffEq]
 
 
 def _made(kind: type[Library], workload: Workload) -> tuple[Library, Tensor]:

@@ -42,6 +42,8 @@ class Scan(nn.Module):
 
     - The first call of a kind takes up to ten steps on copies, to see when the state settles and where its rows are.
     - An attribute, or an item of a dict or a list, that each step assigns is a state. A `nonlocal` is not.
+    - A tensor with rows that the cell holds, or stores in its first steps, counts as context. If it is a parameter, or
+      goes straight to a custom function, the cell is a loop.
     - Lengths, masks and resets act on the tensors with rows. A row that starts late starts from the first state, also
       from `None`, unless the rows share a value that changes: that raises. Python values advance in every step.
     - Sums and means over the rows, also those of `mse_loss`, `l1_loss` and `cross_entropy`, leave out the rows that
@@ -50,9 +52,10 @@ class Scan(nn.Module):
       makes the cell a loop. An integer
       may only add constants or wrap round. Reading its last value waits for a GPU.
     - With `batch_first`, an input [T] keeps its shape, and the outputs are [B, T, ...] wherever the cell has its rows.
-    - A compiled graph breaks at a call with `steps`, with a state that changes its form, or with a tensor that does not
-      begin with the batch. A plan takes shared context, and `dynamo=False` none of these. The default ONNX exporter
-      refuses only attributes that are assigned, several packed inputs, and shared values that change with the step.
+    - A compiled graph breaks at a call with `steps`, with a state that changes its form, with a tensor that does not
+      begin with the batch, or with a cell that holds rows. A plan takes shared context, and `dynamo=False` none of
+      these. The default ONNX exporter refuses only attributes that are assigned, several packed inputs, held tensors
+      of a dynamic size, and shared values that change with the step.
 
     Each value keeps its own dtype, also in plans and in ONNX files:
 

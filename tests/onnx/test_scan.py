@@ -281,6 +281,18 @@ def test_the_default_exporter_takes_layers_shared_context_and_a_first_state_of_n
         assert_close(run_file(path, [x, h]), model(x, h), TOLERANCE)
 
 
+def test_the_default_exporter_takes_held_rows_of_a_fixed_size(path):
+    def scaled(_, x, scale):
+        return torch_rnn.Scan(lambda x, h: (x + h * scale).tanh())(x, torch.zeros_like(scale))
+
+    model, inputs = Calling(scaled).eval(), [torch.randn(5, 3, 4), torch.randn(3, 4)]
+    assert recurrent_nodes(export(model, inputs, ["T", ""], path, True)) == ["Scan"]
+    others = [torch.randn(9, 3, 4), torch.randn(3, 4)]
+    assert_close(run_file(path, others), model(*others), TOLERANCE)
+    with pytest.raises(Exception, match="holds a tensor whose size is dynamic"):
+        export(model, inputs, ["TB", "B"], path, True)
+
+
 @each_exporter
 def test_an_input_that_all_rows_share_is_refused_with_the_reason(path, dynamo):
     model = Calling(lambda layer, t, h: layer(t, h), torch_rnn.Scan(lambda t, h: (h * t).tanh())).eval()

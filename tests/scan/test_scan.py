@@ -176,7 +176,7 @@ UNFUSED = {
     "depends on lgamma": lambda: Wrapping(lambda h: (h.abs() + 1).lgamma()),
     "calls random": lambda: Wrapping(lambda h: h * random.random()),
     "register_hook": lambda: Wrapping(lambda h: (h := h * 1).register_hook(lambda g: g * 2) and h),
-    "must come as context": lambda: Wrapping(torch.ones(2, 4).mul),
+    "must come as context": lambda: Wrapping(nn.Parameter(torch.ones(2, 4)).mul),
 }
 
 

@@ -5,11 +5,16 @@ from typing import Any
 
 
 class Adapted(functools.partial[Any]):
-    """A function of ours, whose first argument is the user's cell, and whose last is its `Attributes`."""
+    """A function of ours, whose first argument is the user's cell. Its last are its held rows, and its `Attributes`."""
 
 
 def users_cell(cell: Any) -> Any:
     return cell.args[0] if isinstance(cell, Adapted) else cell
+
+
+def held_rows_of(cell: Any) -> list[Any]:
+    """The tensors in the user's cell that an adapter replaces by contexts. The guards take any others for them."""
+    return cell.args[-2] if isinstance(cell, Adapted) else []
 
 
 class Attributes:

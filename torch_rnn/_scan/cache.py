@@ -267,7 +267,8 @@ class TraceCache:
         general, slots = self.trace_for(cell, signature, None, may_give_up)
         found, unsupported = general, general.unsupported
         if unsupported is not None:
-            needs_own = batch != 0 and (unsupported.reason is DEPENDS_ON_BATCH or (general.reads_batch and batch == 1))
+            knows_batch = batch in general.check.integers or (general.reads_batch and batch == 1)
+            needs_own = batch != 0 and (unsupported.reason is DEPENDS_ON_BATCH or knows_batch)
         else:
             needs_own = slots is not None and isinstance(general, Compiled) and not general.serves(cell, slots, batch)
         if needs_own:

@@ -65,6 +65,7 @@ EXPORTED_BATCH = range(1, ANY_BATCH.stop)  # an exported graph also takes one ro
 _MOST_TRIED_SIZES = 1024
 _MANY_ROWS, _NARROW = 1024, 128  # and the units of all states
 _SAMPLED_ROWS = 4  # where a program serves many sizes
+_HIDES_ROWS = "a tensor with rows that the cell holds goes to something other than torch's functions. Pass it as context"
 _FIELDS = """name width dtype arguments keywords shape constant epsilon draw slot index groups blocks matrix
 bias gain shift shares result common is_linear lacks_derivative"""
 
@@ -514,7 +515,9 @@ def compile_cell(cell: Any, signature: Signature, batch: int | None, numbers: Se
             batches = _Batches(compiler, first.log, trace.log) if batch is None else None
             if compiler.guards.unsupported:
                 raise compiler.guards.unsupported
-            program = compiler.program_of(trace, batch)
+            program, tensors = compiler.program_of(trace, batch), compiler.guards.tensors()
+            if any(id(tensors[each]) in compiler.guards.held_rows for each in program.slots):
+                raise Unsupported(_HIDES_ROWS)
             lengths = _Lengths(compiler, trace.log) if signature.padding else None
             program.start_with(compiler.first_dtypes)
             program.is_open = signature.is_open

@@ -1,7 +1,8 @@
 """Makes a plain call of the steps that a loop has left: a cell with lists of tensors, whose rows come first.
 
 What all rows share and no step changes is held by the adapter, and so is a weight or a number of its trace. What they
-share and a step changes is one more input, and one more output, of which only the first row counts.
+share and a step changes is one more input, and one more output, of which only the first row counts. What the cell
+holds and has rows is one more context.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from torch_rnn._scan.adapted import Adapted, Attributes
 from torch_rnn._scan.arguments import Arguments, Tree, split_result, written_into
 from torch_rnn._scan.forms.form import WHOLE, Carried, Layout, Match, restore, values_at
 from torch_rnn._scan.forms.given import Axis
+from torch_rnn._scan.forms.held import Substitution
 from torch_rnn._scan.forms.loop import Loop
 from torch_rnn._scan.graph import Unsupported, side_effect
 from torch_rnn._scan.runtime.program import Program
@@ -51,6 +53,7 @@ def _step(
     layout: Layout,
     _kinds: list[Any],
     held: list[Any],
+    held_rows: list[Tensor],
     attributes: Attributes,
     inputs: list[Tensor],
     states: list[Tensor],
@@ -66,6 +69,8 @@ def _step(
         each if axis is None else _as_in_cell(next(rows), axis)
         for each, axis in zip(held, layout.contexts, strict=True)
     ]
+    axes = [axis for axis in layout.held if axis is not None]
+    substitution = Substitution(held_rows, list(map(_as_in_cell, rows, axes)))
     leaves: dict[int, Any] = dict(layout.constants)
     for index, each in zip(layout.rows, states, strict=False):
         leaves[index] = _as_in_cell(each, layout.carried[index] or 0)
@@ -79,7 +84,7 @@ def _step(
     for (owner, key), value in zip(attributes.places, values, strict=True):
         assign(owner, key, value)
     try:
-        y, state = split_result(cell, cell(x, state, *context), state, layout.order)
+        y, state = split_result(cell, substitution.call(cell, x, state, *context), state, layout.order)
         following = Carried(state, values_at(attributes.places))
     finally:
         for owner, key in attributes.places:
@@ -93,14 +98,14 @@ def _step(
         is_same_entry(following.leaves[index], each) for index, each in layout.constants.items()
     ):
         raise side_effect("a Python value in its state")
-    results = list(zip(outputs, layout.outputs, strict=True))
+    results = list(zip(map(substitution.of, outputs), layout.outputs, strict=True))
     found = [_rows_first(each, axis) for each, axis in results if axis is not None]
     found += [sharing.shared_result(inputs[-1], each, False) for each, axis in results if axis is None]
     found += [
         sharing.shared_result(each, following.leaves[index], True)
         for index, each in zip(layout.shared, shared, strict=True)
     ]
-    nexts = [_rows_first(following.leaves[index], layout.carried[index] or 0) for index in layout.rows]
+    nexts = [_rows_first(substitution.of(following.leaves[index]), layout.carried[index] or 0) for index in layout.rows]
     return found, nexts or states
 
 
@@ -129,7 +134,8 @@ class PlainCall:
         inputs.append(torch.zeros((), dtype=torch.bool, device=device).expand(steps, batch, 1))
         states = [_rows_first(leaves[index], layout.carried[index] or 0) for index in layout.rows]
         pairs = list(zip(given.contexts, layout.contexts, strict=True))
-        contexts = tuple(_rows_first(each, axis) for each, axis in pairs if axis is not None)
+        held_rows = match.held_rows()
+        contexts = tuple(_rows_first(each, axis) for each, axis in (*pairs, *held_rows) if axis is not None)
         trees = layout.input_tree, layout.context_tree, layout.carried_tree
         self.cell = Adapted(
             _step,
@@ -137,6 +143,7 @@ class PlainCall:
             layout,
             [each for tree in trees for each in tree.constants()],
             [each if axis is None else None for each, axis in pairs],
+            [each for each, _ in held_rows],
             Attributes(loop.places, match.form.code),
         )
         flags = given.reverse, positions.lengths, positions.mask, positions.reset

@@ -15,7 +15,8 @@ from torch_rnn._scan.guards.undo_log import ABSENT, Place
 from torch_rnn._torch.recording import example_shape
 
 WHOLE = -1  # as an axis: the call has no batch, so the tensor is one row
-_BATCH = -1  # as a size
+BATCH = -1  # as a size. Any lower one is a symbol for some other size
+Sizes = dict[int, int]  # by their symbols
 
 
 class Carried:
@@ -28,6 +29,11 @@ class Carried:
 
 def values_at(places: Sequence[Place]) -> list[Any]:
     return [owner[key] if type(owner) is list else owner.get(key, ABSENT) for owner, key in places]
+
+
+def leaves_of_others(places: Sequence[Place], renewed: Sequence[int]) -> list[Any]:
+    """The tensors and numbers in the places that only the first steps assign."""
+    return Carried(None, values_at([each for index, each in enumerate(places) if index not in renewed])).leaves
 
 
 def restore(places: Sequence[Place], values: Sequence[Any]) -> None:
@@ -45,21 +51,24 @@ class Pattern(NamedTuple):
     leaves: list[tuple[Any, Any]]
 
     @staticmethod
-    def of(trees: list[Any], leaves: Sequence[Any], batch: int | None = None, free: Sequence[int] = ()) -> "Pattern":
-        """The leaves whose numbers are in `free` keep only their types."""
+    def of(
+        trees: list[Any], leaves: Sequence[Any], symbols: dict[int, int] | None = None, free: Sequence[int] = ()
+    ) -> "Pattern":
+        """`symbols` take the place of some sizes. The leaves whose numbers are in `free` keep only their types."""
         found: list[tuple[Any, Any]] = []
         for index, each in enumerate(leaves):
             if isinstance(each, Tensor):
-                sizes = tuple(_BATCH if size == batch else size for size in example_shape(each))
+                sizes = tuple((symbols or {}).get(size, size) for size in example_shape(each))
                 found.append((None if index in free else sizes, each.dtype))
             else:
                 found.append((None if index in free else each, type(each)))
         return Pattern(trees, found)
 
-    def batch_of(self, trees: list[Any], leaves: Sequence[Any], batch: int | None) -> int | None:
-        """The size of their batch, which is -1 if nothing tells it. None if they do not match."""
+    def bind(self, trees: list[Any], leaves: Sequence[Any], known: Sizes) -> Sizes | None:
+        """Adds what its symbols stand for in these values. None if they do not match."""
         if trees != self.trees:
             return None
+        sizes = dict(known)
         for leaf, (expected, kind) in zip(leaves, self.leaves, strict=True):
             if not isinstance(leaf, Tensor):
                 if type(leaf) is not kind or not (expected is None or is_same_entry(leaf, expected)):
@@ -68,10 +77,9 @@ class Pattern(NamedTuple):
                 return None
             elif expected is not None:
                 for size, own in zip(example_shape(leaf), expected, strict=True):
-                    batch = size if batch is None and own == _BATCH else batch
-                    if size != (batch if own == _BATCH else own):
+                    if size != (own if own >= 0 else sizes.setdefault(own, size)) or (own < BATCH and size < 2):
                         return None
-        return _BATCH if batch is None else batch
+        return sizes
 
 
 def arguments_of(given: Given) -> tuple[list[Any], list[Any]]:
@@ -107,6 +115,8 @@ class Layout:
     updates_state: bool  # as `ResultTrees` has it
     order: Any  # as `Given` has these two
     state_paths: list[tuple[Any, ...]]
+    held_slots: list[int]  # those of the form's that hold tensors with rows
+    held: list[Axis]  # of these, and then of the leaves in the places that only the first steps assign
 
     def __post_init__(self) -> None:
         self.rows = [index for index, axis in enumerate(self.carried) if axis is not None]
@@ -120,7 +130,7 @@ class Form:
     """It is a guess, which the trace of an adapter has to bear out. It holds for the calls that `match`."""
 
     check: GuardCheck
-    arguments: Pattern
+    arguments: Pattern  # and of what is in the layout's held slots
     first: Pattern  # of the state and all places
     batch: int
     place: str  # the cell's file and line
@@ -132,27 +142,36 @@ class Form:
     code: list[Any] = field(default_factory=list)  # that ran, each with its globals
 
     def match(self, root: list[Any], arguments: tuple[list[Any], list[Any]], given: Given) -> "Match | None":
-        if (batch := self.arguments.batch_of(*arguments, None)) is None:
+        if arguments[0] != self.arguments.trees or (contents := self.check.contents_if_like(root)) is None:
             return None
-        if (places := self.check.places_if_like(root)) is None:
+        places, held = contents[0], [contents[1][each] for each in (self.layout.held_slots if self.layout else ())]
+        if (known := self.arguments.bind(arguments[0], [*arguments[1], *held], {})) is None:
             return None
         paths = given.state_paths
         if self.layout and paths != self.layout.state_paths and set(paths) == set(self.layout.state_paths):
             return None  # the order of the keys tells which tensor is the output
         now = Carried(given.state, values_at(places))
         for pattern in filter(None, (self.steady, self.first)):
-            if (size := pattern.batch_of([now.tree], now.leaves, None if batch == _BATCH else batch)) is not None:
-                size = self.batch if size == _BATCH else size
+            if (sizes := pattern.bind([now.tree], now.leaves, known)) is not None:
+                size = sizes.get(BATCH, self.batch)
                 if not given.skips or size == self.batch or given.flagged_batch() in (None, size):
-                    return Match(self, places, size)
+                    return Match(self, places, held, size, known | {BATCH: size})
         return None
 
 
 class Match(NamedTuple):
     form: Form
     places: list[Place]  # in the call's own cell: all that its steps assign
+    in_slots: list[Tensor]  # that have rows
     batch: int
+    sizes: Sizes
+
+    def held_rows(self) -> list[tuple[Tensor, int]]:
+        """Once the state has settled, each with its axis."""
+        assert self.form.layout is not None
+        leaves = [*self.in_slots, *leaves_of_others(self.places, self.form.layout.places)]
+        return [(each, axis) for each, axis in zip(leaves, self.form.layout.held, strict=True) if axis is not None]
 
     def is_steady(self, state: Any) -> bool:
         now, steady = Carried(state, values_at(self.places)), self.form.steady
-        return steady is not None and steady.batch_of([now.tree], now.leaves, self.batch) is not None
+        return steady is not None and steady.bind([now.tree], now.leaves, self.sizes) is not None

@@ -5,6 +5,7 @@ Python values advance in every step. Where the cell may sum over the rows, it ge
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch_rnn._scan.arguments import Tree, split_result
 from torch_rnn._scan.examples import has_values
 from torch_rnn._scan.forms.form import WHOLE, Carried, Match, restore, values_at
 from torch_rnn._scan.forms.given import Axis, Given, first_axis, is_number
+from torch_rnn._scan.forms.held import Substitution
 from torch_rnn._scan.loop import Positions, along_rows, with_real_values
 from torch_rnn._torch.recording import example_shape
 
@@ -94,8 +96,8 @@ class Loop:
         likes = [each.new_empty(each.shape[first:], device="meta") for each in outputs] if first else outputs
         return [self._axis_of(each, axis, size) for each, axis in zip(likes, known, strict=True)]
 
-    def _call(self, inputs: list[Tensor], context: tuple[Any, ...]) -> list[Tensor]:
-        result = self.cell(self.given.input_tree.filled(inputs), self.state, *context)
+    def _call(self, inputs: list[Tensor], context: tuple[Any, ...], cell: Any = None) -> list[Tensor]:
+        result = (self.cell if cell is None else cell)(self.given.input_tree.filled(inputs), self.state, *context)
         y, self.state = split_result(self.cell, result, self.state, self.given.order)
         outputs: list[Tensor] = []
         self.output_tree = Tree(y, outputs)
@@ -118,7 +120,10 @@ class Loop:
         context = given.context_tree.filled(_select(given.contexts, context_axes, rows)) if has_rows else given.context
         self._axes = dict(zip(old.tree.paths(), axes, strict=True)) | self._axes
         self.put(old.tree, _select(old.leaves, axes, rows))
-        outputs, new = self._call(_select(inputs, self._input_axes, rows), context), self.carried()
+        held = self._match.in_slots if self._match else []
+        substitution = Substitution(held, _select(held, self.layout.held[: len(held)] if self.layout else [], rows))
+        outputs = self._call(_select(inputs, self._input_axes, rows), context, partial(substitution.call, self.cell))
+        new = self.carried()
         self.put(
             new.tree,
             [_widened(*each, rows, self.batch) for each in zip(new.leaves, self._axes_of(new, count), strict=True)],

@@ -7,17 +7,19 @@ tests a guess at the axes of the rows.
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_rnn._C import is_same_entry
 from torch_rnn._scan.arguments import Signature, Tree, autocast_on, has_same_containers, split_result
 from torch_rnn._scan.compiler import PRIMES, as_unsupported, place_of
 from torch_rnn._scan.examples import ExampleTensors
-from torch_rnn._scan.forms.form import WHOLE, Carried, Form, Layout, Pattern, arguments_of, root_of, values_at
+from torch_rnn._scan.forms.form import BATCH, WHOLE, Carried, Form, Layout, Pattern, arguments_of, leaves_of_others, root_of, values_at
 from torch_rnn._scan.forms.given import Axis, Given, first_axis, is_number
+from torch_rnn._scan.forms.held import Substitution
 from torch_rnn._scan.graph import CPU, Unsupported, leaves_in, side_effect
 from torch_rnn._scan.guards.builder import GuardBuilder
 from torch_rnn._scan.guards.undo_log import Place
@@ -40,9 +42,9 @@ _NEVER_SETTLES = (
 class _ProbingRun(CautiousRun):
     """A cell that reads values is not fused, but its loop needs the axes too. First steps are not traced."""
 
-    def __init__(self, made: set[int], read: set[int], *arguments: Any) -> None:
+    def __init__(self, made: set[int], read: set[int], used: set[int], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._made, self._read = made, read
+        self._made, self._read, self._used = made, read, used
 
     def _operate(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not recording.name_of(operator).endswith("_like"):
@@ -50,6 +52,8 @@ class _ProbingRun(CautiousRun):
         return super()._operate(operator, args, kwargs)
 
     def _before(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        slots = map(self.guards.slot_of, leaves_in((args, kwargs), Tensor))
+        self._used.update(each for each in slots if each is not None)
         sets_flag = name == "__set__" and function.__self__.__name__ == "requires_grad"
         is_harmless = name in _HARMLESS_READS or (sets_flag and self.guards.slot_of(args[0]) is None)
         (DryRun if is_harmless else CautiousRun)._before(self, function, name, args, kwargs)
@@ -85,6 +89,8 @@ class _Probe:
         self.places: list[Place] = []
         self._originals: list[Any] = []
         self._read, self._unread = set[int](), list[int]()  # storages; and numbers of carried leaves
+        self._used = set[int]()  # the slots whose tensors the steps have passed to torch
+        self.held: list[Any] = []  # what the cell holds that may have rows: first in slots, and then in places
 
     def _example(self, value: Any, *, may_change: bool = False) -> Any:
         if not isinstance(value, Tensor):
@@ -95,15 +101,15 @@ class _Probe:
         self._made.update([recording.storage_of(example)] * may_change)
         return example
 
-    def _step(self, inputs: list[Tensor], state: Any, contexts: list[Any]) -> tuple[Any, Any]:
+    def _step(self, cell: Any, inputs: list[Tensor], state: Any, contexts: list[Any]) -> tuple[Any, Any]:
         x, context = (
             self.given.input_tree.filled([each.clone() for each in inputs]),
             self.given.context_tree.filled(contexts),
         )
         watcher = Watcher(self.guards, hides_inference=self._hides_inference)
-        run = _ProbingRun(self._made, self._read, self._signature, watcher, self._examples, None)
+        run = _ProbingRun(self._made, self._read, self._used, self._signature, watcher, self._examples, None)
         with as_in_call(self._signature, [run, *self._signature.modes], [recording.operator_mode(run.handle)]):
-            result = watcher.run(self.cell, x, state, *context)
+            result = watcher.run(cell, x, state, *context)
         return split_result(self.cell, result, state, self.given.order)
 
     def _carried(self, moment: _Moment, places: Sequence[int] | None = None) -> Carried:
@@ -125,7 +131,7 @@ class _Probe:
             before = self._carried(self.moments[-1]).leaves
             versions = [(each, recording.version_of(each)) for each in before if isinstance(each, Tensor)]
             try:
-                self.y, following = self._step(self.inputs, state, self.contexts)
+                self.y, following = self._step(self.cell, self.inputs, state, self.contexts)
             except IndexError:  # a counter may have run past what the call would reach
                 if len(self.moments) < 3:
                     raise
@@ -168,12 +174,16 @@ class _Probe:
         before, carried = (self._carried(each, renewed) for each in self.moments[-2:])
         outputs: list[Tensor] = []
         output_tree = Tree(self.y, outputs)
+        tensors = self.guards.tensors()
+        slots = [each for each in sorted(self._used) if not isinstance(tensors[each], nn.Parameter)]
+        self.held = [*(tensors[each] for each in slots), *leaves_of_others(self.places, renewed)]
         batch, axes = self._axes(before, renewed, outputs)
         numbers = {index: each for index, each in enumerate(carried.leaves) if is_number(each)}
         counters = {
             index: type(each) for index, each in numbers.items() if not is_same_entry(each, before.leaves[index])
         }
-        inputs, contexts, states, output_axes = axes
+        inputs, contexts, states, held, output_axes = axes
+        with_rows = [index for index in range(len(slots)) if held[index] is not None]
         layout = Layout(
             self.given.input_tree,
             self.given.context_tree,
@@ -191,16 +201,26 @@ class _Probe:
             self.updates_state,
             self.given.order,
             self.given.state_paths,
+            [slots[each] for each in with_rows],
+            [*(held[each] for each in with_rows), *held[len(slots) :]],
         )
+        self.held = [*(self.held[each] for each in with_rows), *self.held[len(slots) :]]
         self.loses_change = any(
             states[each] is not None or carried.leaves[each] is not before.leaves[each] for each in layout.in_place
         )
         return layout, batch
 
-    def _guesses(self, carried: Carried) -> Iterator[tuple[int, list[list[Axis]]]]:
-        """A batch size, and the axes of the inputs, the contexts and the carried leaves. States of one shape agree."""
+    def _guesses(self, carried: Carried, has_held_rows: bool) -> Iterator[tuple[int, list[list[Axis]]]]:
+        """A batch size, and the axes of the inputs, the contexts, the carried leaves and the held ones.
+
+        States of one shape agree.
+        """
         shapes = list(dict.fromkeys(each.shape for each in carried.leaves if isinstance(each, Tensor)))
-        others = [each.shape if isinstance(each, Tensor) else () for each in (*self.inputs, *self.contexts)]
+        held = self.held if has_held_rows else [None] * len(self.held)
+        others = [
+            recording.example_shape(each) if isinstance(each, Tensor) else ()
+            for each in (*self.inputs, *self.contexts, *held)
+        ]
         for batch in self.given.likely_batches([each for each in carried.leaves if isinstance(each, Tensor)]):
             options: list[list[Axis]] = []
             for index, shape in enumerate((*shapes, *others)):
@@ -212,9 +232,10 @@ class _Probe:
                 states = [
                     choice[shapes.index(each.shape)] if isinstance(each, Tensor) else None for each in carried.leaves
                 ]
-                rest = choice[len(shapes) :]
-                if any(each is not None for each in choice):
-                    yield batch, [rest[: len(self.inputs)], rest[len(self.inputs) :], states]
+                rest = iter(choice[len(shapes) :])
+                inputs, contexts, own = ([next(rest) for _ in each] for each in (self.inputs, self.contexts, held))
+                if any(each is not None for each in (own if has_held_rows else choice)):
+                    yield batch, [inputs, contexts, states, own]
 
     def _axes(self, carried: Carried, renewed: list[int], outputs: list[Tensor]) -> tuple[int, list[list[Axis]]]:
         """The first guess with which a step takes another batch. If there is none, the trace will say why."""
@@ -223,9 +244,11 @@ class _Probe:
         ]
         sizes = self.guards.sizes() | {size for each in tensors for size in each.shape}
         prime = next((each for each in PRIMES if each not in sizes), PRIMES[-1])
-        guesses = list(itertools.islice(self._guesses(carried), 2 * _MOST_GUESSES))
+        guesses, with_held = (
+            list(itertools.islice(self._guesses(carried, each), 2 * _MOST_GUESSES)) for each in (False, True)
+        )
         states = [each for each in carried.leaves if isinstance(each, Tensor)]
-        for batch, axes in guesses:
+        for batch, axes in filter(None, itertools.chain(*itertools.zip_longest(guesses, with_held))):
             has_rows = any(each is not None for each in axes[2]) or not any(each.dim() for each in states)
             if (
                 has_rows
@@ -240,11 +263,11 @@ class _Probe:
             each.dim() < 2 for each in self.inputs
         )
         if may_be_one_row and is_small and not (is_plain and any(each.dim() > 1 for each in states)):
-            groups = self.inputs, [None] * len(self.contexts), carried.leaves, outputs
+            groups = self.inputs, [None] * len(self.contexts), carried.leaves, [None] * len(self.held), outputs
             return 1, [[WHOLE if isinstance(each, Tensor) else None for each in group] for group in groups]
         if not guesses:
             raise Unsupported("no tensor of the call has the rows of a batch. Give the state an axis for them")
-        batch, axes = guesses[0]
+        batch, axes = next((each for each in with_held if each[0] == guesses[0][0]), guesses[0])
         return batch, [*axes, [first_axis(each, batch) for each in outputs]]
 
     def _outputs_for(
@@ -257,15 +280,18 @@ class _Probe:
                 self._example(each if axis is None else self._example(each).index_select(axis, rows), may_change=True)
                 for each, axis in zip(group, group_axes, strict=True)
             ]
-            for group, group_axes in zip((self.inputs, self.contexts, carried.leaves), axes, strict=True)
+            for group, group_axes in zip((self.inputs, self.contexts, carried.leaves), axes, strict=False)
         )
+        pairs = [(each, axis) for each, axis in zip(self.held, axes[3], strict=True) if axis is not None]
+        replacements = [self._example(each).index_select(axis, rows) for each, axis in pairs]
+        substitution = Substitution([each for each, _ in pairs], replacements)
         state, values = carried.tree.filled(leaves)
         places, outputs = [self.places[each] for each in renewed], list[Tensor]()
         for place, value in zip(places, values, strict=True):
             self.guards.undo_log.assign(place, value)
         self._read.clear()
         try:
-            y, state = self._step(inputs, state, contexts)
+            y, state = self._step(partial(substitution.call, self.cell), inputs, state, contexts)
         except (Unsupported, Exception):
             return None
         following, _ = Carried(state, values_at(places)), Tree(y, outputs)
@@ -277,7 +303,15 @@ class _Probe:
         self._unread = [index for index, each in storages.items() if each not in read]
         return outputs
 
-    def patterns(self, batch: int | None) -> tuple[Pattern, Pattern]:
+    def symbols(self, layout: Layout, batch: int) -> dict[int, int]:
+        """For the sizes that may differ in a call of the same form: the batch, and such as a source's length."""
+        if WHOLE in (*layout.inputs, *layout.carried):
+            return {}
+        pairs = zip((*self.contexts, *self.held), (*layout.contexts, *layout.held), strict=True)
+        sizes = {size for each, axis in pairs if axis is not None for size in recording.example_shape(each)}
+        return {size: -size for size in sizes if size > 1} | {batch: BATCH}
+
+    def patterns(self, symbols: dict[int, int]) -> tuple[Pattern, Pattern]:
         """Of the first state and of the steady one. A tensor that the first steps replace may have any shape."""
         first, last = self._carried(self.moments[0]), self._carried(self.moments[-1])
         shapes = {path: getattr(each, "shape", None) for path, each in zip(last.tree.paths(), last.leaves, strict=True)}
@@ -287,15 +321,16 @@ class _Probe:
             for index, (path, each) in enumerate(zip(first.tree.paths(), first.leaves, strict=True))
             if (shapes.get(path) != each.shape if isinstance(each, Tensor) else path in counters)
         ]
-        return Pattern.of([first.tree], first.leaves, batch, free), Pattern.of(
-            [last.tree], last.leaves, batch, self.counters
+        return Pattern.of([first.tree], first.leaves, symbols, free), Pattern.of(
+            [last.tree], last.leaves, symbols, self.counters
         )
 
 
 def _is_plain(layout: Layout, given: Given) -> bool:
     axes = [axis for axis, each in zip(layout.contexts, given.contexts, strict=True) if isinstance(each, Tensor)]
     axes += [*layout.inputs, *layout.outputs, *(layout.carried[each] for each in (*layout.rows, *layout.shared))]
-    return bool(layout.inputs and layout.rows) and not layout.places and all(each == 0 for each in axes)
+    holds_rows = layout.places or any(each is not None for each in layout.held)
+    return bool(layout.inputs and layout.rows) and not holds_rows and all(each == 0 for each in axes)
 
 
 def find_form(cell: Any, given: Given, device: torch.device) -> Form:
@@ -324,13 +359,14 @@ def find_form(cell: Any, given: Given, device: torch.device) -> Form:
             given.likely_batches(given.tensors[len(given.tensors) - state_tree.count :])[0],
             Carried(given.state, values_at(places)),
         )
-        first = Pattern.of([now.tree], now.leaves, batch, range(len(now.leaves)))
-        return Form(probe.guards.build(places), Pattern.of(*arguments, batch), first, batch, place, failure)
-    general = None if WHOLE in (*layout.inputs, *layout.carried) else batch
-    first, steady = probe.patterns(general)
+        first = Pattern.of([now.tree], now.leaves, None, range(len(now.leaves)))
+        return Form(probe.guards.build(places), Pattern.of(*arguments, {batch: BATCH}), first, batch, place, failure)
+    symbols, in_slots = probe.symbols(layout, batch), probe.held[: len(layout.held_slots)]
+    first, steady = probe.patterns(symbols)
+    probe.guards.held_rows.update(map(id, in_slots))
     return Form(
         probe.guards.build(probe.places),
-        Pattern.of(*arguments, general),
+        Pattern.of(arguments[0], [*arguments[1], *in_slots], symbols),
         first,
         batch,
         place,

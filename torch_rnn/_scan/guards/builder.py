@@ -28,7 +28,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_rnn import _C
-from torch_rnn._scan.adapted import Adapted, Attributes
+from torch_rnn._scan.adapted import Adapted, Attributes, held_rows_of
 from torch_rnn._scan.graph import Unsupported
 from torch_rnn._scan.guards import objects
 from torch_rnn._scan.guards.bytecode import is_machinery, is_users, is_users_module, nested_in, summary_of
@@ -84,6 +84,7 @@ def _is_seen_whole(value: Any) -> bool:
 class GuardBuilder:
     def __init__(self, cell: Any, *others: Iterable[Any]) -> None:
         self._cell = cell
+        self.held_rows = set(map(id, held_rows_of(cell)))  # which may have any shape
         self.undo_log = UndoLog()
         self.ran: dict[int, types.CodeType] = {}  # by id, but for the machinery
         self.users_code: dict[int, dict[str, Any]] = {}  # the globals of that of it which is the user's
@@ -144,8 +145,11 @@ class GuardBuilder:
         held = self._entries + [
             each for module in modules for table in recording.tables_of(module) for each in table.values()
         ]
-        signatures = [signature_of(each) for each in held if isinstance(each, Tensor)]
-        return {size for each in signatures if each for size in each[0]} | {each for each in held if type(each) is int}
+        signatures = [signature_of(each) for each in held if isinstance(each, Tensor) and id(each) not in self.held_rows]
+        sizes = [size for each in signatures if each for size in each[0]]
+        if any(type(each) is not int for each in sizes):
+            raise Unsupported("the cell holds a tensor whose size is dynamic. Pass that as context")
+        return {*sizes, *(each for each in held if type(each) is int)}
 
     def reaches(self, code: types.CodeType) -> bool:
         """Whether a function with this code is watched, and so is the way to it."""
@@ -493,7 +497,7 @@ class GuardBuilder:
         replaceable = self._replaceable.intersection(self._slots) if is_unique else self._replaceable
         views = self._views + list(map(View.now, late))
         kinds = {id(each.tensor): each.kind for each in numbers}
-        return GuardCheck(Paths(self._cell, views, replaceable, list(assigned), kinds), self._pinned)
+        return GuardCheck(Paths(self._cell, views, replaceable, list(assigned), kinds, self.held_rows), self._pinned)
 
     def _late_views(self, assigned: Sequence[Place]) -> Iterator[Any]:
         """That the functions which ran keep their code, and that no namespace gains a name which that code has."""

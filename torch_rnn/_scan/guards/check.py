@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_rnn import _C
 from torch_rnn._scan.examples import has_values, is_plain
+from torch_rnn._scan.graph import leaves_in
 from torch_rnn._scan.guards.numbers import mark
 from torch_rnn._scan.guards.paths import Paths, signature_of
 from torch_rnn._scan.guards.undo_log import Place
@@ -46,6 +47,9 @@ class GuardCheck:
         """`pinned` has the values that some slots must keep."""
         self._program = paths.reads, "".join(paths.kinds).encode(), paths.expected, paths.constants
         self._slots, self._places, self._types, self._pinned = paths.slots, paths.places, paths.tensor_types, pinned
+        pairs = zip(paths.kinds, paths.expected, strict=True)
+        values = [each for kind, each in pairs if kind == "c" or (kind == "v" and type(each) in (tuple, torch.Size))]
+        self.integers = set(leaves_in(values, int))  # in the cell's variables, alone or in a shape
         self.arguments = paths.arguments  # the slots that stand for numbers
         self.pins_arguments = not pinned.keys().isdisjoint(self.arguments)
 
@@ -72,15 +76,16 @@ class GuardCheck:
         """Where a cell that has just passed assigns its tensors."""
         if not self._places:
             return []
-        if (places := self.places_if_like(cell)) is None:
+        if (found := self.contents_if_like(cell)) is None:
             raise RuntimeError("Scan: the cell changed while it ran")
-        return places
+        return found[0]
 
-    def places_if_like(self, cell: Any) -> list[Place] | None:
-        """None if it differs in more than its numbers."""
+    def contents_if_like(self, cell: Any) -> tuple[list[Place], list[Any]] | None:
+        """Its places, and what its slots hold. None if it differs in more than its numbers."""
         if (objects := self._objects(cell, [])) is None:
             return None
-        return [(objects[owner] if owner >= 0 else self._program[3][~owner], name) for owner, name in self._places]
+        places = [(objects[owner] if owner >= 0 else self._program[3][~owner], name) for owner, name in self._places]
+        return places, [objects[each] for each in self._slots]
 
     def reached(self, cell: Any) -> set[int]:
         """The ids of the objects that it looks into."""

@@ -132,16 +132,25 @@ class Paths:
     """The reads and the expected entries that csrc/python/guards.cpp describes. Each read follows its owner."""
 
     def __init__(
-        self, cell: Any, views: list[View], replaceable: set[int], assigned: list[Place], numbers: dict[int, type]
+        self,
+        cell: Any,
+        views: list[View],
+        replaceable: set[int],
+        assigned: list[Place],
+        numbers: dict[int, type],
+        free: set[int],
     ) -> None:
-        """`assigned` may hold anything. `numbers` has, by a tensor's id, the type of the number that it stands for."""
+        """`assigned` may hold anything, and anything may take the place of a tensor whose id is in `free`.
+
+        `numbers` has, by a tensor's id, the type of the number that it stands for.
+        """
         self.reads: list[tuple[int, Any, tuple[Any, ...], int]] = []
         self.kinds: list[str] = []
         self.expected: list[Any] = []
         self.constants: list[Any] = []
         self.tensor_types: dict[int, type] = {}  # by the entry's place
         self.arguments: list[int] = []
-        self._replaceable, self._numbers = set(replaceable), numbers
+        self._replaceable, self._numbers, self._free = set(replaceable), numbers, free
         self._assigned = {(id(owner), name) for owner, name in assigned}
         self._views: dict[int, list[View]] = collections.defaultdict(list)  # those still to read, by their owner's id
         self._numbering: dict[int, int] = {}  # among the objects or, if negative, the constants
@@ -242,6 +251,8 @@ class Paths:
         index = self._numbering.get(id(tensor), -1)
         if index >= 0:
             self._add_entry("k", index)
+        elif id(tensor) in self._free:
+            self._add_object("*", None, tensor)
         elif id(tensor) in self._numbers:
             self._add_object("a", self._numbers[id(tensor)], tensor)
         else:
