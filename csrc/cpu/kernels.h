@@ -175,9 +175,6 @@ template <class T>
 struct Kernels {
   int64_t lanes;  // of a vector
   void (*multiply)(const Product<T>&);
-  // Gives the bits of `multiply` for two lines of a packed b that are at most half full, and whose places in c and in
-  // the bias lie `distance` apart. It takes no deeper sum than a panel's, and may be null.
-  void (*multiply_halves)(const Product<T>&, int64_t distance);
   void (*dot_products)(const UnpackedProduct<T>&);
   // Gives the bits of `multiply` on a packed w. `panel` has room for kPanelValues.
   void (*multiply_by_panels)(const UnpackedProduct<T>&, T* panel);

@@ -128,13 +128,14 @@ def test_zoneout_draws_what_torch_rand_would(rate, drawn_before, rows):
     assert_identical(between_draws(layer), between_draws(given_mask))
 
 
-@pytest.mark.parametrize("hidden", [5, 20, 24, 50, 72])
+@pytest.mark.parametrize("hidden", [5, 20, 36, 50])
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
-def test_many_rows_skip_a_half_empty_line_and_keep_their_bits(kind, hidden, instruction_set):
+def test_inference_without_padding_between_the_gates_keeps_the_bits(kind, hidden, instruction_set):
     ours, theirs = twins(kind, 7, hidden, dtype=torch.float32)
-    x, plan = torch.randn(3, 13, 7), torch_rnn.Plan(ours.eval(), batch_size=13, max_steps=3)
-    with partitioned((1, 1, 1)):
-        together = plan.run(x)[0]
-        assert torch.equal(together[:, :1], plan.run(x[:, :1])[0])
-        assert_close(outcome(ours, x), outcome(theirs, x), 1e-5)
-    assert_close([together], [theirs(x)[0]], 1e-5)
+    x = torch.randn(5, 13, 7)
+    padded = ours(x)[0].detach()  # which saves, and so pads
+    assert_close([padded], [theirs(x)[0]], 1e-5)
+    for partition in [(1, 1, 1), (1, 1, 2)]:
+        with partitioned(partition), torch.no_grad():
+            plan = torch_rnn.Plan(ours.eval(), batch_size=13, max_steps=5)
+            assert_identical([ours(x)[0], plan.run(x)[0], plan.run(x[:, :1])[0]], [padded, padded, padded[:, :1]])

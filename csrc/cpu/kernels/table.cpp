@@ -1,6 +1,5 @@
 // Compiled once for each instruction set. The table is constant data, so loading the library runs none of this code.
 #include "cpu/kernels/apart.h"
-#include "cpu/kernels/halves.h"
 #include "cpu/kernels/packing.h"
 #include "cpu/kernels/pointwise.h"
 #include "cpu/kernels/products.h"
@@ -13,7 +12,6 @@ template <class T>
 constexpr Kernels<T> kKernels{
     .lanes = kLanes<T>,
     .multiply = multiply<T>,
-    .multiply_halves = halves_kernel<T>(),
     .dot_products = dot_products<T>,
     .multiply_by_panels = multiply_by_panels<T>,
     .pack_transposed = pack_transposed<T>,

@@ -45,7 +45,8 @@ void place_barriers(std::span<Task<T>> tasks, bool repeats, const Layout<T>& lay
                               : place.offset[0] == place.offset[1] ? 0b11U
                               : is_later_side                      ? 0b10U
                                                                    : 0b01U;
-      const int64_t share = task.by_rows ? kOwnRows : &slice == operand ? kWholeRows : place.width / kLine<T>;
+      const bool is_by_lines = &slice != operand && !place.is_dense;
+      const int64_t share = task.by_rows ? kOwnRows : is_by_lines ? place.width / kLine<T> : kWholeRows;
       add_once(accesses, {buffers[slice.value], copies, share, step, writes});
     });
     return accesses;

@@ -75,9 +75,11 @@ class Planner {
         buffers_(values_.size()) {}
 
   // Moving the layout leaves the phases where the tasks point.
-  Layout<T> plan() && {
+  Layout<T> plan(bool infers) && {
     note_uses();
     share_buffers();
+    layout_.places.resize(values_.size());
+    if (infers) choose_dense_values();
     place_values();
     for (const When when : step::kWhens) {
       std::vector<Task<T>>& tasks = layout_.tasks[when];
@@ -95,13 +97,15 @@ class Planner {
   struct Uses {
     const Phase* last = nullptr;
     bool pointwise = false, multiplied = false;
+    int others = 0;  // but for pointwise kernels that only read it
   };
 
   void note_uses() {
     for (const std::vector<Phase>& phases : layout_.program.phases) {
       for (const Phase& phase : phases) {
-        for_each_slice(phase, [&](Slice slice, bool /*writes*/) {
+        for_each_slice(phase, [&](Slice slice, bool writes) {
           uses_[slice.value].last = &phase;
+          uses_[slice.value].others += writes || !std::holds_alternative<step::Pointwise>(phase);
           uses_[slice.value].pointwise |=
               std::holds_alternative<step::Pointwise>(phase) || std::holds_alternative<step::Reduction>(phase);
         });
@@ -153,13 +157,38 @@ class Planner {
     }
   }
 
+  // Padding each gate of a small layer to lines would add up to three fifths to its products. So the parts of such a
+  // product's result and bias follow each other closely, and it runs as one part. The lanes beyond a part's units then
+  // hold other numbers, or none yet, so this is not for a pass that saves them.
+  void choose_dense_values() {
+    constexpr int64_t kMostLines = 4;  // in a wider layer, members gain more by sharing the same lines of every part
+    for (const std::vector<Phase>& phases : layout_.program.phases) {
+      for (const Phase& phase : phases) {
+        const auto* product = std::get_if<step::Product>(&phase);
+        if (product == nullptr) continue;
+        const step::Matrix& matrix = product->matrix;
+        const int64_t lines = lines_in<T>(matrix.units);
+        if (matrix.blocks > 1 || lines > kMostLines || lines_in<T>(matrix.parts * matrix.units) == matrix.parts * lines)
+          continue;
+        const StorageClass storage = values_[product->result.value].storage;
+        const auto is_own = [this](Slice slice) {
+          return !slice || (is_whole(slice) && uses_[slice.value].others == 1);
+        };
+        if ((storage != StorageClass::kLocal && storage != StorageClass::kChunk) || !is_own(product->result) ||
+            !is_own(product->bias) || (product->bias && uses_[product->bias.value].pointwise))
+          continue;
+        layout_.places[product->result.value].is_dense = true;
+        if (product->bias) layout_.places[product->bias.value].is_dense = true;
+      }
+    }
+  }
+
   int64_t take(Area area, int64_t count) {
     int64_t& end = layout_.strides[static_cast<int>(area)];
     return std::exchange(end, end + count);
   }
 
   void place_values() {
-    layout_.places.resize(values_.size());
     layout_.zeros = lines_in<T>(widest_pointwise_) * kLine<T>;
     take(Area::kVectors, layout_.zeros);
     for (const bool sums : {false, true}) {
@@ -182,13 +211,18 @@ class Planner {
   void place(int index) {
     const step::Value& value = values_[index];
     Place& place = layout_.places[index];
-    place.width = lines_in<T>(value.units) * kLine<T>;
+    const int64_t padded = lines_in<T>(value.units) * kLine<T>;
+    place.width = place.is_dense ? value.units : padded;
+    const int64_t size = lines_in<T>((value.parts - 1) * place.width + padded) * kLine<T>;
     const auto put = [&](Area area, bool alternates = false) {
       place.area = area;
-      place.offset[0] = take(area, value.parts * place.width);
-      place.offset[1] = alternates ? take(area, value.parts * place.width) : place.offset[0];
+      place.offset[0] = take(area, size);
+      place.offset[1] = alternates ? take(area, size) : place.offset[0];
     };
-    if (value.storage == StorageClass::kVector) layout_.vectors.push_back({value.index, value.parts, value.units});
+    if (value.storage == StorageClass::kVector) {
+      const int parts = place.is_dense ? 1 : value.parts;
+      layout_.vectors.push_back({value.index, parts, value.units * value.parts / parts});
+    }
     layout_.widest = std::max(layout_.widest, value.units);
     const auto vector = [&]() -> auto& {
       return *std::ranges::find(layout_.vectors, value.index, &Layout<T>::Vector::weight);
@@ -242,12 +276,14 @@ class Planner {
     Task<T> task{&phase, 0, layout_.splits_by_rows || needs_whole_rows(when)};
     const auto units_of = [this](Slice slice) { return values_[slice.value].units; };
     if (const auto* product = std::get_if<step::Product>(&phase)) {
+      step::Matrix matrix = product->matrix;
       task.units = units_of(product->result);
+      if (layout_.places[product->result.value].is_dense) task.units = matrix.units *= std::exchange(matrix.parts, 1);
       // Blocks that end within a line cannot be shared by lines.
-      task.by_rows = product->matrix.blocks > 1 && task.units / product->matrix.blocks % kLine<T> != 0;
+      task.by_rows = matrix.blocks > 1 && task.units / matrix.blocks % kLine<T> != 0;
       layout_.shares_matrices |= task.by_rows;
       task.matrix = static_cast<int>(layout_.products.size());
-      layout_.products.emplace_back(product->matrix, when);
+      layout_.products.emplace_back(matrix, when);
     } else if (const auto* pointwise = std::get_if<step::Pointwise>(&phase)) {
       task.units = pointwise->units;
       task.constants.assign(pointwise->constants.begin(), pointwise->constants.end());
@@ -411,7 +447,7 @@ std::shared_ptr<const Layout<T>> layout_for(const std::shared_ptr<const step::St
     return Planner<T>(step, request.kind == Request::kBackward
                                 ? backward_program(*step, request.wanted)
                                 : forward_program(*step, request.kind == Request::kSaves))
-        .plan();
+        .plan(request.kind == Request::kInfers);
   });
 }
 

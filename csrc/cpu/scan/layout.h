@@ -17,7 +17,8 @@ struct Place {
   // In a row of the area, on even and on odd steps. Where the two differ, one member may write the next value while
   // another still reads the last.
   std::array<int64_t, 2> offset{};
-  int64_t width = 0;  // of a part, padded to lines
+  int64_t width = 0;  // from one part to the next: its units, padded to lines unless the value `is_dense`
+  bool is_dense = false;
 };
 
 // The units that a gather takes from one source.

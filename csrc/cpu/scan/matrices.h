@@ -101,26 +101,6 @@ class ForwardMatrix {
     const int64_t depth = shape_.depth, width = lines_in<T>(shape_.units) * kLine<T>;
     const StoredValues<const T> packed =
         packed_ != nullptr ? StoredValues<const T>{reinterpret_cast<const char*>(packed_)} : source_;
-    if (lines.end == blocks_.lines && packed.format == Format::kNative && ends_in_halves(kernels, rows)) {
-      const int64_t last = --lines.end;
-      for (int64_t part = 0; part < shape_.parts; part += 2) {
-        const int64_t column = part * width + last * kLine<T>;
-        const Product<T> pair{rows,
-                              kLine<T>,
-                              depth,
-                              x.data,
-                              x.stride,
-                              1,
-                              packed.at((part * blocks_.lines + last) * line_stride_),
-                              blocks_.lines * line_stride_,
-                              kLine<T>,
-                              result.data + column,
-                              result.stride,
-                              bias != nullptr ? bias + column : nullptr,
-                              0};
-        part + 1 < shape_.parts ? kernels.multiply_halves(pair, width) : kernels.multiply(pair);
-      }
-    }
     const bool is_all = blocks_.count == 1 && length_of(lines) == blocks_.lines;
     const int64_t together = reading_ == Reading::kPacked && is_all ? shape_.parts : 1;
     blocks_.for_each(blocks_.packed_for(lines), [&](int64_t block, Range own) {
@@ -148,14 +128,6 @@ class ForwardMatrix {
   }
 
  private:
-  // And it has so few lines, and so many rows, that this pays for more calls.
-  bool ends_in_halves(const Kernels<T>& kernels, int64_t rows) const {
-    constexpr int64_t kLeastRows = 8, kMostLines = 8;
-    return rows >= kLeastRows && blocks_.lines <= kMostLines && (shape_.units - 1) % kLine<T> < kLine<T> / 2 &&
-           shape_.parts > 1 && blocks_.count == 1 && shape_.depth > 0 && shape_.depth <= kPanelDepth &&
-           reading_ == Reading::kPacked && bfloat16_ == nullptr && kernels.multiply_halves != nullptr;
-  }
-
   int64_t bytes() const { return levels_for(shape_.size(), bfloat16_) * static_cast<int64_t>(sizeof(T)); }
 
   const char* row_of(int64_t part, int64_t block, int64_t unit) const {
