@@ -230,7 +230,9 @@ class Model(Decoder):
 @pytest.mark.parametrize("way", ["compile", "export"])
 def test_a_graph_follows_what_the_cell_holds(way):
     model, first = Model().double(), (values(T, 3, H), values(3, 5, H))
-    traced = torch.compile(model, backend="aot_eager") if way == "compile" else torch.export.export(model, first).module()
+    traced = (
+        torch.compile(model, backend="aot_eager") if way == "compile" else torch.export.export(model, first).module()
+    )
     for x, source in (first, (values(T, 3, H), values(3, 5, H))):
         step, h = model.closure(source * 2)
         assert_same_outcome(traced(x, source), plain_loop(step, x, h)[0], [x, source])

@@ -1,15 +1,19 @@
 """A call that is like an earlier one takes a short way through C++, and gives what the long way gives."""
 
 import collections
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.scan.test_cells import NAMES, prepared
-from tests.support import Recorder, assert_close, assert_identical, flat, with_gradients
+from tests.support import Recorder, assert_close, assert_identical, flat, values, with_gradients
+from tests.support.scan_loop import plain_loop
 from torch_rnn import Scan
 from torch_rnn._scan import call
+from torch_rnn._scan.runtime.program import Program
 from torch_rnn._torch.recording import flatten
 
 Pair = collections.namedtuple("Pair", "h c")
@@ -17,8 +21,8 @@ Pair = collections.namedtuple("Pair", "h c")
 
 @pytest.fixture
 def long_calls(monkeypatch):
-    found, prepare = [], call.prepare
-    monkeypatch.setattr(call, "prepare", lambda *each, **more: found.append(1) or prepare(*each, **more))
+    found, way_of = [], call._way_of
+    monkeypatch.setattr(call, "_way_of", lambda *each: found.append(1) or way_of(*each))
     return found
 
 
@@ -43,8 +47,8 @@ def test_repeated_calls_give_the_first_ones_bits_for_new_weights_too(name):
         actual = run(trains)
         with Recorder():  # which takes the long way
             assert_close(actual, run(trains))
-        for each, values in zip(layer.parameters(), kept, strict=True):
-            each.data.copy_(values)
+        for each, before in zip(layer.parameters(), kept, strict=True):
+            each.data.copy_(before)
 
 
 class Sliced(nn.Module):
@@ -104,3 +108,29 @@ def test_each_call_draws_new_noise():
     scan = Scan(lambda x, h: (x + torch.randn_like(h), h), backend="cpu")
     with torch.no_grad():
         assert len({scan(torch.zeros(2, 1, 4), torch.zeros(1, 4))[0].sum().item() for _ in range(8)}) == 8
+
+
+@pytest.mark.parametrize("use", ["whole", "second derivative", "unused result", "checkpoint"])
+def test_a_training_call_from_the_tape_has_the_loops_gradients(use, monkeypatch):
+    weight, head, x, h = values(8, 4), values(4), values(3, 2, 4), values(2, 4)
+
+    def step(x, h):
+        h = (torch.cat([x, h], 1) @ weight.sin()).tanh() + h * weight[0].detach()
+        return (h, h * head), h
+
+    def gradients(run):
+        run = partial(checkpoint, run, use_reentrant=False) if use == "checkpoint" else run
+        (y, read), last = run(x, h)
+        loss = y.square().sum() + last.sum() + (0 if use == "unused result" else read.sum())
+        if use == "second derivative":
+            loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+        return torch.autograd.grad(loss, [weight, x, h, head], allow_unused=True)
+
+    scan, expected = Scan(step, backend="cpu"), gradients(partial(plain_loop, step))
+    for _ in range(4):
+        scan(x, h)
+    with monkeypatch.context() as patch:
+        patch.setattr(Program, "run", lambda *_: pytest.fail("it has not replayed the tape"))
+        scan(x, h)
+    for _ in range(2):
+        torch.testing.assert_close(gradients(scan), expected)

@@ -65,7 +65,9 @@ EXPORTED_BATCH = range(1, ANY_BATCH.stop)  # an exported graph also takes one ro
 _MOST_TRIED_SIZES = 1024
 _MANY_ROWS, _NARROW = 1024, 128  # and the units of all states
 _SAMPLED_ROWS = 4  # where a program serves many sizes
-_HIDES_ROWS = "a tensor with rows that the cell holds goes to something other than torch's functions. Pass it as context"
+_HIDES_ROWS = (
+    "a tensor with rows that the cell holds goes to something other than torch's functions. Pass it as context"
+)
 _FIELDS = """name width dtype arguments keywords shape constant epsilon draw slot index groups blocks matrix
 bias gain shift shares result common is_linear lacks_derivative"""
 

@@ -17,7 +17,18 @@ from torch_rnn._C import is_same_entry
 from torch_rnn._scan.arguments import Signature, Tree, autocast_on, has_same_containers, split_result
 from torch_rnn._scan.compiler import PRIMES, as_unsupported, place_of
 from torch_rnn._scan.examples import ExampleTensors
-from torch_rnn._scan.forms.form import BATCH, WHOLE, Carried, Form, Layout, Pattern, arguments_of, leaves_of_others, root_of, values_at
+from torch_rnn._scan.forms.form import (
+    BATCH,
+    WHOLE,
+    Carried,
+    Form,
+    Layout,
+    Pattern,
+    arguments_of,
+    leaves_of_others,
+    root_of,
+    values_at,
+)
 from torch_rnn._scan.forms.given import Axis, Given, first_axis, is_number
 from torch_rnn._scan.forms.held import Substitution
 from torch_rnn._scan.graph import CPU, Unsupported, leaves_in, side_effect

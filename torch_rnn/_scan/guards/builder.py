@@ -145,7 +145,9 @@ class GuardBuilder:
         held = self._entries + [
             each for module in modules for table in recording.tables_of(module) for each in table.values()
         ]
-        signatures = [signature_of(each) for each in held if isinstance(each, Tensor) and id(each) not in self.held_rows]
+        signatures = [
+            signature_of(each) for each in held if isinstance(each, Tensor) and id(each) not in self.held_rows
+        ]
         sizes = [size for each in signatures if each for size in each[0]]
         if any(type(each) is not int for each in sizes):
             raise Unsupported("the cell holds a tensor whose size is dynamic. Pass that as context")

@@ -3,6 +3,7 @@
 The engine has first derivatives only, and takes zeros for the gradient of a result that the loss does not use.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ from torch_rnn._torch import recording
 
 _MANY_STEPS = 1000  # in place of a symbol
 Gradients = Sequence[Tensor | None]
+requires_grad = operator.attrgetter("requires_grad")
 
 
 class Runnable(Protocol):
@@ -70,10 +72,8 @@ def with_missing_derivatives(
 class Backward:
     """Of one call. Its *operands* are the inputs, the states, the contexts and the cell's tensors."""
 
-    def __init__(
-        self, program: Runnable, positions: Positions, keywords: dict[str, Any], *groups: list[Tensor]
-    ) -> None:
-        self.program, self.positions, self.keywords, self.counts = program, positions, keywords, list(map(len, groups))
+    def __init__(self, program: Runnable, positions: Positions, keywords: dict[str, Any], counts: list[int]) -> None:
+        self.program, self.positions, self.keywords, self.counts = program, positions, keywords, counts
         self.is_gated = False  # the operands pass through `_Operands`
         self.pending: tuple[Reach, Callable[[], Gradients]] | None = None  # from the results' end to the operands'
 
@@ -91,7 +91,7 @@ class Backward:
         return [gated.get(place, each) for place, each in enumerate(operands)]
 
     def after(self, results: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
-        return list(_Results.apply(self, *results, *operands))
+        return list(_Results.apply(self, *results, *operands)) if any(map(requires_grad, results)) else results
 
     def reach_of(self, seeds: Gradients) -> Reach:
         return self.program.liveness.of(tuple([each is not None for each in seeds]), *_course_of(self.positions))

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +30,7 @@ from torch_rnn._scan.lowering.slicing import LEAST_CONSTANT, Slicer
 from torch_rnn._scan.lowering.values import WeightSlice
 from torch_rnn._scan.lowering.words import joined, words_of
 from torch_rnn._scan.runtime.assertions import checked
-from torch_rnn._scan.runtime.backward import Backward, with_missing_derivatives
+from torch_rnn._scan.runtime.backward import Backward, requires_grad, with_missing_derivatives
 from torch_rnn._scan.runtime.evaluation import Evaluation, Selections, Take, Weights, taking, whole
 from torch_rnn._scan.runtime.liveness import Liveness
 from torch_rnn._scan.runtime.tape import Tape
@@ -41,7 +40,6 @@ _SCAN_STEP = torch.ops.torch_rnn._scan_step.default
 _EXPLAIN_STEP = torch.ops.torch_rnn._explain_step.default
 # A state of so many units is recomputed from checkpoints, in a call that is so long or would save so many numbers.
 _LEAST_MATRIX, _MANY_STEPS, _FEW_STEPS, _MOST_SAVED = 512, 256, 64, 1 << 23
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 def _taker(taken: WeightSlice) -> Take:
@@ -229,25 +227,32 @@ class Program:
         if autocast_on(device := positions.device) is not None:  # the graph has its casts
             with torch.autocast(device.type, enabled=False):
                 return Program.run(self, groups, slots, positions, **keywords)
+        flat = self.flat_operands(groups, slots, positions)
+        operands, backward = [each for group in flat for each in group], None
+        if torch.is_grad_enabled() and any(map(requires_grad, operands)) and self._needs_own_backward(operands[0]):
+            backward = Backward(self, positions, keywords, list(map(len, flat)))
+            if (gated := backward.before(operands)) is not operands:
+                flat = backward.grouped(gated)
+        results = self.run_fused(*flat, positions=positions, keywords=keywords)
+        results = self.shaped(backward.after(results, operands) if backward else results, positions)
+        lost = self._lost_in_export if torch.compiler.is_exporting() and recording.is_fake(operands[0]) else set()
+        if (self.lacks_derivatives or lost) and not exporter.is_active():
+            results = with_missing_derivatives(self, positions, results, operands, lost)
+        return results
+
+    def flat_operands(self, groups: Sequence[list[Tensor]], slots: Any, positions: Positions) -> list[list[Tensor]]:
+        """For `run_fused`. It draws the noise."""
         inputs = [_flat(each, len(positions.shape)) for each in groups[0]]
         inputs += self.draw_noise(positions) if self.noise else ()
         states, contexts = [_flat(each, 1) for each in groups[1]], [_flat(each, 1) for each in groups[2]]
         for like in self.results[len(self.graph.outputs) + len(states) :]:
-            states.append(torch.zeros(positions.rows, like.numel(), dtype=like.dtype, device=device))
-        parameters = list(map(slots.__getitem__, self.slots))
-        operands, backward = [*inputs, *states, *contexts, *parameters], None
-        if torch.is_grad_enabled() and any(map(_requires_grad, operands)) and self._needs_own_backward(inputs[0]):
-            backward = Backward(self, positions, keywords, inputs, states, contexts, parameters)
-            if (gated := backward.before(operands)) is not operands:
-                inputs, states, contexts, parameters = backward.grouped(gated)
-        results = self.run_fused(inputs, states, contexts, parameters, positions=positions, keywords=keywords)
-        if backward is not None and any(map(_requires_grad, results)):
-            results = backward.after(results, operands)
+            states.append(torch.zeros(positions.rows, like.numel(), dtype=like.dtype, device=positions.device))
+        return [inputs, states, contexts, list(map(slots.__getitem__, self.slots))]
+
+    def shaped(self, results: list[Tensor], positions: Positions) -> list[Tensor]:
+        """From those of `run_fused` to the cell's own shapes and dtypes."""
         is_only_step = self.first_results and type(positions.steps) is int and positions.steps == 1
         results = list(map(_shaped, results, self.first_results if is_only_step else self.results, self.has_gradients))
-        lost = self._lost_in_export if torch.compiler.is_exporting() and recording.is_fake(operands[0]) else set()
-        if (self.lacks_derivatives or lost) and not exporter.is_active():
-            results = with_missing_derivatives(self, positions, results, operands, lost)
         for index in () if positions.packed else self.rowless:
             results[index] = results[index].squeeze(1)
         return results

@@ -33,12 +33,17 @@ class Tape:
         self._calls += 1
         return self._calls > _CALLS_BEFORE
 
-    def record(self, function: Callable[[list[Tensor]], list[Tensor]], inputs: list[Tensor]) -> list[Tensor]:
+    def record(
+        self,
+        function: Callable[[list[Tensor]], list[Tensor]],
+        inputs: list[Tensor],
+        call: Callable[..., Any] = lambda operator, *arguments, **keywords: operator(*arguments, **keywords),
+    ) -> list[Tensor]:
         """Runs it without gradients. One that reads a number from a tensor or may change a constant is not kept."""
         calls: list[tuple[Any, Any, Any]] = []
 
         def run(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-            results = operator(*arguments, **keywords)
+            results = call(operator, *arguments, **keywords)
             calls.append((operator, (arguments, keywords), results))
             return results
 
