@@ -50,6 +50,10 @@ class Hook {
     const PyThreadState* const thread = PyThreadState_Get();
     profiler_ = {thread->c_profilefunc, py::reinterpret_borrow<py::object>(thread->c_profileobj)};
     tracer_ = {thread->c_tracefunc, py::reinterpret_borrow<py::object>(thread->c_traceobj)};
+    // Python 3.12 sends no events for instructions unless some frame has asked before. And it crashes if a frame runs
+    // an instruction while it asks, and only another thread has a trace function.
+    const py::handle frame(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    for (const bool asks : {wants_opcodes, false}) frame.attr("f_trace_opcodes") = asks;
     const py::capsule self(this);
     PyEval_SetProfile(receive<true>, self.ptr());
     wants_opcodes ? PyEval_SetTrace(receive<false>, self.ptr()) : PyEval_SetTrace(nullptr, nullptr);

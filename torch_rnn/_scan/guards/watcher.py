@@ -1,6 +1,7 @@
 """Follows Python's own calls while a cell runs: for what its code reads, and for its side effects."""
 
 import contextlib
+import inspect
 import re
 import sys
 import types
@@ -66,8 +67,6 @@ class Watcher:
         self.importing: FrameType | None = None  # an import is no part of a step, and must not be cut short
 
     def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        # Python 3.12 sends no events for instructions unless some frame has asked before.
-        sys._getframe().f_trace_opcodes = self.undo_log.has_other_threads
         try:
             self.paused.start(self._receive, self.undo_log.note, self.undo_log.has_other_threads)
             results = step(*arguments)
@@ -95,6 +94,8 @@ class Watcher:
                 self.guards.watch_after_import()
                 self.importing = None
             return None
+        if event == "return" and frame.f_trace is _ignore and frame.f_code.co_flags & inspect.CO_GENERATOR:
+            frame.f_trace, frame.f_trace_opcodes = None, False  # it may go on after the step; see `Hook::start`
         if event == "opcode":
             return self._written_by_instruction(frame)
         if event == "call" and frame.f_code.co_filename == "<frozen importlib._bootstrap>":
