@@ -44,6 +44,8 @@ class Scan(nn.Module):
     - An attribute, or an item of a dict or a list, that each step assigns is a state. A `nonlocal` is not.
     - A tensor with rows that the cell holds, or stores in its first steps, counts as context. If it is a parameter, or
       goes straight to a custom function, the cell is a loop.
+    - A state that the step changes in place, returns as itself and keeps out of its output is fused. The caller's
+      tensor then holds its last value, except with lengths, masks or resets.
     - Lengths, masks and resets act on the tensors with rows. A row that starts late starts from the first state, also
       from `None`, unless the rows share a value that changes: that raises. Python values advance in every step.
     - Sums and means over the rows, also those of `mse_loss`, `l1_loss` and `cross_entropy`, leave out the rows that
@@ -73,6 +75,8 @@ class Scan(nn.Module):
     pass. If an unused part has made a gradient NaN, the pass is repeated without that part, or else as a loop. Looking
     for that NaN waits for a GPU, and a graph cannot do it. A compiled graph leaves out the parts that no step's
     gradient reaches, and a CUDA graph leaves out none, so there an infinite slope in what remains gives a NaN gradient.
+    All steps are one node of autograd's graph. So the hooks of an unused parameter run with `None`, no output depends
+    on the returned state, and no tensor that the steps have read may be changed in place before backward.
     Where torch has no derivative, as for `h // 2` of floats, a backward pass that reaches the operation raises torch's
     error.
 

@@ -236,3 +236,27 @@ def test_a_graph_follows_what_the_cell_holds(way):
     for x, source in (first, (values(T, 3, H), values(3, 5, H))):
         step, h = model.closure(source * 2)
         assert_same_outcome(traced(x, source), plain_loop(step, x, h)[0], [x, source])
+
+
+def test_a_first_call_with_one_row_does_not_decide_for_later_ones():
+    memory = {}
+
+    def step(x, h):
+        if memory["scale"] is None:
+            memory["scale"] = h.sin()
+        return (h := x + h * memory["scale"]), h
+
+    for batch in (1, 3, 4):
+        x, h, memory["scale"] = values(T, batch, H), values(batch, H), None
+        actual, memory["scale"] = Scan(step, backend="cpu")(x, h), None
+        assert_same_outcome(actual, plain_loop(step, x, h), [x, h])
+
+
+def test_a_loop_warns_once_whatever_its_sizes():
+    def run(batch):
+        scale = nn.Parameter(values(batch, H))
+        return Scan(lambda x, h: x + h * scale)(values(T, batch, H), values(batch, H))
+
+    with pytest.warns(UserWarning, match="must come as context") as caught:
+        list(map(run, (2, 3, 4)))
+    assert len(caught) == 1

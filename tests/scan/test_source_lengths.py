@@ -51,6 +51,11 @@ def located(cell, h, source, earlier, _):
     return reading(dot(h, source + cell.place(earlier[:, None]).mT) + earlier.cumsum(1), source)
 
 
+def smoothed(cell, h, source, earlier, _):
+    """At a fixed length, so small a convolution would be some multiply-adds."""
+    return reading(dot(h, source) + F.conv1d(earlier[:, None], cell.place.weight[:2], padding=2).sum(1), source)
+
+
 def fused(cell, h, source, earlier, flags):
     each = source.view(len(h), -1, 2, 4).transpose(1, 2)
     return earlier, F.scaled_dot_product_attention(h.view(-1, 2, 1, 4), each, each, flags[:, None, None]).flatten(1)
@@ -75,7 +80,7 @@ def recent(cell, h, source, earlier, flags):
     return reading(dot(h, source + places + source[:, :1]) + h[:, :1] * ages.log(), source)
 
 
-PADDED = [additive, located, fused, with_heads, windowed, recent]
+PADDED = [additive, located, smoothed, fused, with_heads, windowed, recent]
 NOT_PADDED = {
     "mean": lambda cell, h, source, earlier, _: (earlier, (source * h[:, None]).mean(1)),
     "number": lambda cell, h, source, *_: reading(dot(h, source) / source.shape[1], source),

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_rnn
 from tests.scan.test_scan import Leaky, Wrapping, assert_as_loop
 from tests.support import values, with_gradients
-from tests.support.scan_loop import assert_equal_trees, plain_loop
+from tests.support.scan_loop import assert_equal_trees, assert_same_outcome, plain_loop
 from torch_rnn import Plan, Scan
 from torch_rnn._scan.call import prepare
 from torch_rnn._scan.compiler import compile_cell
@@ -362,10 +362,30 @@ def adding(x, h):
     return h * 1, h
 
 
-@pytest.mark.parametrize("cell", [adding, lambda x, h: (h.mul_(2) + x, h), lambda x, h: (h[:, :1].zero_() + x, h + 1)])
-def test_a_state_that_is_changed_in_place_is_the_callers(cell):
+@pytest.mark.parametrize("cell", [adding, lambda x, h: (h.mul_(2) + x, h)])
+def test_a_state_that_is_changed_in_place_and_returned_is_fused_and_stays_the_callers(cell):
+    x, first = values(3, 2, 2), values(2, 2)
+    ours, theirs = first * 1, first * 1
+    actual = Scan(cell, backend="cpu")(x, ours)
+    assert actual[1] is ours
+    assert_same_outcome(actual, plain_loop(cell, x, theirs), [x, first])
+
+
+@pytest.mark.parametrize("alias", ["state", "context", "held"])
+def test_such_a_state_is_changed_under_its_other_names_too(alias):
+    def run(scan):
+        h, other = torch.ones(2, 2), torch.ones(2, 2)
+        second, context, held = (h[:] if alias == each else other for each in ("state", "context", "held"))
+        return scan(lambda x, s, c: (s[0].add_(x) + s[1] * c * held, s), torch.ones(3, 2, 2), (h, second), context)
+
+    with pytest.warns(UserWarning, match="in place"):
+        assert_equal_trees(run(lambda cell, *each: Scan(cell)(*each)), run(plain_loop))
+
+
+@pytest.mark.parametrize("cell", [lambda x, h: (h.add_(x)[:, 1:], h), lambda x, h: (h[:, :1].zero_() + x, h + 1)])
+def test_any_other_state_that_is_changed_in_place_is_the_callers(cell):
     x, ours, theirs = torch.ones(3, 2, 2), torch.ones(2, 2), torch.ones(2, 2)
-    with pytest.warns(UserWarning, match="changes the caller's state in place"):
+    with pytest.warns(UserWarning, match="state in place"):
         assert_equal_trees((Scan(cell)(x, ours), ours), (plain_loop(cell, x, theirs), theirs))
     assert not ours.equal(torch.ones(2, 2))
 
@@ -411,3 +431,30 @@ def test_a_profiler_and_a_debugger_get_their_hooks_back():
             sys.settrace(before)
     assert calls["doubled"] == 1
     assert doubled.__code__ in [each.code for each in profile.getstats()]
+
+
+def test_a_cell_that_shows_a_warning_is_fused(capsys):
+    def step(x, h):
+        return (h := F.softmax(x + h)), h
+
+    x, h = values(3, 2, 4), values(2, 4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default")
+        warnings.showwarning = lambda message, *_: print(message)
+        assert_same_outcome(Scan(step, backend="cpu")(x, h), plain_loop(step, x, h), [x, h])
+    assert "Implicit dimension" in capsys.readouterr().out
+
+
+def test_a_stock_layer_whose_weights_are_replaced_is_fused_at_once():
+    class Stepping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.GRU(4, 4).double()
+
+        def forward(self, x, h):
+            return self.layer(x[None], h[None])[1][0]
+
+    scan, x, h = Scan(Stepping()), values(3, 2, 4), values(2, 4)
+    scan.cell.layer._parameters["weight_hh_l0"] = nn.Parameter(values(12, 4))
+    explanation = torch_rnn.explain(scan, x, h)
+    assert (explanation.backend, "first" in str(explanation)) == ("cpu", False)

@@ -4,6 +4,7 @@ A call is *plain* if all its tensors begin with the batch and its state keeps it
 as the loop, until the state has settled, and the rest as a plain call of an adapter.
 """
 
+import re
 import sys
 import traceback
 import warnings
@@ -180,6 +181,8 @@ def _find_adapted(layer: Layer, way: General, is_steady: bool) -> tuple[PlainCal
         return Unsupported(f"{DEPENDS_ON_BATCH}, of which a step may skip some rows. Use mean()", found.place)
     if not call.counts_exactly(found.program):
         return Unsupported("a Python integer that it carries may outgrow float64. Keep that in a tensor", found.place)
+    if call.changes_alias(slots):
+        return Unsupported("the cell changes in place a state that shares its memory with another tensor", found.place)
     call.cut_unused_gradients(found.program)
     return call, Plain(call.arguments, found, slots)
 
@@ -361,8 +364,9 @@ def _run_loop(
 
 def warn_once(layer: Layer, unsupported: Unsupported) -> None:
     told = layer._cache.history_of(layer.cell).warnings
-    if layer.backend != "loop" and unsupported.reason != _TRANSFORMED and str(unsupported) not in told:
-        told.add(str(unsupported))
+    kind = f"{re.sub('[0-9]+', '', unsupported.reason)} {unsupported.where}"  # whatever the sizes
+    if layer.backend != "loop" and unsupported.reason != _TRANSFORMED and kind not in told:
+        told.add(kind)
         advice = "backend='loop' asks for that without a warning"
         _warn(f"the cell runs as a plain Python loop, because {unsupported}. {advice}")
 

@@ -328,9 +328,10 @@ class Comparison:
         if not pairs:
             return list(map(torch.zeros_like, sources))
         modes = [recording.operator_mode(self.arithmetic)] if self.arithmetic.units else []
+        with torch.enable_grad():  # torch would import SymPy to check seeds that it is given
+            losses = [(each * seed).sum() for each, seed in pairs]
         with as_in_call(self.signature._replace(autocast=None), (), modes):
-            roots, given = zip(*pairs, strict=True)
-            found = _outcome(partial(torch.autograd.grad, materialize_grads=True), roots, sources, given)
+            found = _outcome(partial(torch.autograd.grad, materialize_grads=True), losses, sources)
         if isinstance(found, Exception):  # as the user's own backward pass will, if there is one
             return [torch.full_like(each, torch.nan) for each in sources]
         return [each.to_dense() for each in found]

@@ -344,9 +344,10 @@ class _Compiler:
 
     def trace(self, batch: int, is_exact: bool, after: _Trace | None = None) -> _Trace:
         """`after` is the step before, whose assignments this one finds."""
+        padding = self.signature.padding
         while True:
             try:
-                return self._trace(GraphBuilder(batch, is_exact), after)
+                return self._trace(GraphBuilder(batch, is_exact, padding and padding.size), after)
             except Exception as error:
                 if not self.branches.turn_after(error):
                     raise

@@ -17,6 +17,7 @@ from torch_rnn._C import is_same_entry
 from torch_rnn._places import assign
 from torch_rnn._scan.adapted import Adapted, Attributes
 from torch_rnn._scan.arguments import Arguments, Tree, split_result, written_into
+from torch_rnn._scan.examples import is_plain
 from torch_rnn._scan.forms.form import WHOLE, Carried, Layout, Match, restore, values_at
 from torch_rnn._scan.forms.given import Axis
 from torch_rnn._scan.forms.held import Substitution
@@ -25,8 +26,12 @@ from torch_rnn._scan.graph import Unsupported, side_effect
 from torch_rnn._scan.runtime.program import Program
 from torch_rnn._scan.runtime.shared import SharedProgram
 from torch_rnn._scan.tracing import sharing
+from torch_rnn._torch import recording
 
 _COUNTING, _LARGEST_START = ("add", "sub", "rsub", "neg", "remainder", "_to_copy"), 1 << 52
+_OVERWRITES = (
+    "the cell changes its state in place, and so what an earlier step has returned. Write h = h + x for h += x"
+)
 
 
 def _rows_first(tensor: Tensor, axis: int, first: int = 0) -> Tensor:
@@ -46,6 +51,13 @@ def _check_unchanged(value: Any, tree: Tree, leaves: list[Any], name: str) -> No
     now: list[Any] = []
     if Tree(value, now, tree.takes) != tree or not all(map(is_same_entry, now, leaves)):
         raise side_effect(f"a list or a dict in its {name}")
+
+
+def _has_alias(tensor: Tensor, values: list[Any]) -> bool:
+    """Among some values, of which it is one."""
+    with recording.without_function_modes():
+        storages = [recording.storage_of(each) for each in values if isinstance(each, Tensor) and is_plain(each)]
+        return storages.count(recording.storage_of(tensor)) > 1
 
 
 def _step(
@@ -73,7 +85,7 @@ def _step(
     substitution = Substitution(held_rows, list(map(_as_in_cell, rows, axes)))
     leaves: dict[int, Any] = dict(layout.constants)
     for index, each in zip(layout.rows, states, strict=False):
-        leaves[index] = _as_in_cell(each, layout.carried[index] or 0)
+        leaves[index] = _as_in_cell(each.clone() if index in layout.in_place else each, layout.carried[index] or 0)
     for index, each in zip(layout.shared, shared, strict=True):
         is_counter = index in layout.counters
         leaves[index] = (
@@ -98,6 +110,9 @@ def _step(
         is_same_entry(following.leaves[index], each) for index, each in layout.constants.items()
     ):
         raise side_effect("a Python value in its state")
+    for index in set(layout.in_place).intersection(layout.rows):
+        if following.leaves[index] is not leaves[index] or _has_alias(leaves[index], [*outputs, *following.leaves]):
+            raise Unsupported(_OVERWRITES)
     results = list(zip(map(substitution.of, outputs), layout.outputs, strict=True))
     found = [_rows_first(each, axis) for each, axis in results if axis is not None]
     found += [sharing.shared_result(inputs[-1], each, False) for each, axis in results if axis is None]
@@ -132,7 +147,8 @@ class PlainCall:
             first = first.clone() if index in layout.in_place else first  # backward needs it as it is now
             inputs.append(first.to(device).expand(steps, batch, *first.shape))
         inputs.append(torch.zeros((), dtype=torch.bool, device=device).expand(steps, batch, 1))
-        states = [_rows_first(leaves[index], layout.carried[index] or 0) for index in layout.rows]
+        firsts = {index: leaves[index].clone() if index in layout.in_place else leaves[index] for index in layout.rows}
+        states = [_rows_first(each, layout.carried[index] or 0) for index, each in firsts.items()]
         pairs = list(zip(given.contexts, layout.contexts, strict=True))
         held_rows = match.held_rows()
         contexts = tuple(_rows_first(each, axis) for each, axis in (*pairs, *held_rows) if axis is not None)
@@ -176,6 +192,12 @@ class PlainCall:
             if layout.counters.get(index) is int
         )
 
+    def changes_alias(self, slots: list[Tensor]) -> bool:
+        """Whether the step could read by another name a tensor that it changes in place."""
+        given, leaves = self._loop.given, self._carried.leaves
+        values = [*leaves, *given.inputs, *given.contexts, *slots]
+        return any(_has_alias(leaves[each], values) for each in self._layout.in_place)
+
     def cut_unused_gradients(self, program: Program) -> None:
         """An attribute may still belong to an earlier call's graph, which no gradient may enter without a reason."""
         layout, graph, paths = self._layout, program.graph, self._layout.carried_tree.paths()
@@ -197,7 +219,8 @@ class PlainCall:
         own, shared = iter(sequences[:count]), iter(sequences[count:])
         outputs = [next(shared)[:, 0] if axis is None else _as_in_cell(next(own), axis, 1) for axis in layout.outputs]
         for index, each in zip(layout.rows, states, strict=False):
-            leaves[index] = _as_in_cell(each.detach() if index in self._detached else each, layout.carried[index] or 0)
+            last = _as_in_cell(each.detach() if index in self._detached else each, layout.carried[index] or 0)
+            leaves[index] = leaves[index].copy_(last) if index in layout.in_place and not loop.given.skips else last
         for index, each in zip(layout.shared, shared, strict=True):
             last = each[0 if loop.given.reverse else -1, 0]
             if index in layout.counters:

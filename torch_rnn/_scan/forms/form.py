@@ -110,7 +110,7 @@ class Layout:
     places: list[int]  # among the form's
     counters: dict[int, type]  # the numbers among the carried leaves that change in each step
     constants: dict[int, Any]  # and the others
-    in_place: list[int]  # the shared tensors among them that the cell changes in place
+    in_place: list[int]  # the tensors among them that the cell changes in place, and returns as themselves
     unread: list[tuple[Any, ...]]  # the paths of the tensors in places that a step only assigns
     updates_state: bool  # as `ResultTrees` has it
     order: Any  # as `Given` has these two

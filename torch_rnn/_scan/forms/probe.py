@@ -216,9 +216,7 @@ class _Probe:
             [*(held[each] for each in with_rows), *held[len(slots) :]],
         )
         self.held = [*(self.held[each] for each in with_rows), *self.held[len(slots) :]]
-        self.loses_change = any(
-            states[each] is not None or carried.leaves[each] is not before.leaves[each] for each in layout.in_place
-        )
+        self.loses_change = any(carried.leaves[each] is not before.leaves[each] for each in layout.in_place)
         return layout, batch
 
     def _guesses(self, carried: Carried, has_held_rows: bool) -> Iterator[tuple[int, list[list[Axis]]]]:
@@ -245,7 +243,9 @@ class _Probe:
                 ]
                 rest = iter(choice[len(shapes) :])
                 inputs, contexts, own = ([next(rest) for _ in each] for each in (self.inputs, self.contexts, held))
-                if any(each is not None for each in (own if has_held_rows else choice)):
+                has_rows = any(each is not None for each in (own if has_held_rows else choice))
+                lacks_input = any(each.dim() for each in self.inputs) and all(each is None for each in inputs)
+                if has_rows and not (has_held_rows and lacks_input):
                     yield batch, [inputs, contexts, states, own]
 
     def _axes(self, carried: Carried, renewed: list[int], outputs: list[Tensor]) -> tuple[int, list[list[Axis]]]:
@@ -320,7 +320,8 @@ class _Probe:
             return {}
         pairs = zip((*self.contexts, *self.held), (*layout.contexts, *layout.held), strict=True)
         sizes = {size for each, axis in pairs if axis is not None for size in recording.example_shape(each)}
-        return {size: -size for size in sizes if size > 1} | {batch: BATCH}
+        symbols = {size: -size for size in sizes if size > 1}
+        return symbols | {batch: BATCH} if batch > 1 else symbols  # one row cannot be told from a broadcast
 
     def patterns(self, symbols: dict[int, int]) -> tuple[Pattern, Pattern]:
         """Of the first state and of the steady one. A tensor that the first steps replace may have any shape."""
@@ -340,8 +341,8 @@ class _Probe:
 def _is_plain(layout: Layout, given: Given) -> bool:
     axes = [axis for axis, each in zip(layout.contexts, given.contexts, strict=True) if isinstance(each, Tensor)]
     axes += [*layout.inputs, *layout.outputs, *(layout.carried[each] for each in (*layout.rows, *layout.shared))]
-    holds_rows = layout.places or any(each is not None for each in layout.held)
-    return bool(layout.inputs and layout.rows) and not holds_rows and all(each == 0 for each in axes)
+    needs_adapter = layout.places or layout.in_place or any(each is not None for each in layout.held)
+    return bool(layout.inputs and layout.rows) and not needs_adapter and all(each == 0 for each in axes)
 
 
 def find_form(cell: Any, given: Given, device: torch.device) -> Form:

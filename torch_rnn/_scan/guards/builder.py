@@ -464,13 +464,13 @@ class GuardBuilder:
 
     def _inside_module(self, module: nn.Module) -> list[Any]:
         self._watched_modules.append(module)
+        if isinstance(module, nn.RNNBase):  # first, or it would pass for the step's doing
+            recording.refresh_weight_list(module)
         for table in recording.side_tables_of(module):
             self._is_new(id(table), table)
             self._replaceable.add(id(table))
         for table in recording.tables_of(module):
             self.undo_log.add(table)
-        if isinstance(module, nn.RNNBase):
-            recording.refresh_weight_list(module)
         if recording.has_backward_hooks(module):
             kind = type(module).__name__
             self._unsupported = Unsupported(f"a {kind} in the cell has a backward hook, which must run in every step")

@@ -54,6 +54,11 @@ def _serves_machinery(frame: FrameType) -> bool:
     return is_machinery(frame.f_globals.get("__name__"))
 
 
+def _imports_or_warns(frame: FrameType) -> bool:
+    shows_warning = frame.f_code.co_name == "_showwarnmsg" and not is_users(frame.f_globals)
+    return shows_warning or frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+
+
 class Watcher:
     """A context for one step. It raises an `Unsupported` before a side effect that could not be undone."""
 
@@ -64,7 +69,7 @@ class Watcher:
         self.listeners: list[Callable[[FrameType, str], None]] = []
         self.assumptions: Assumptions | None = None
         self.paused = _C.Hook()  # a context in which operators run as they are, and Python's calls go unwatched
-        self.importing: FrameType | None = None  # an import is no part of a step, and must not be cut short
+        self.importing: FrameType | None = None  # an import, or a warning's display, is no part of a step
 
     def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -98,7 +103,7 @@ class Watcher:
             frame.f_trace, frame.f_trace_opcodes = None, False  # it may go on after the step; see `Hook::start`
         if event == "opcode":
             return self._written_by_instruction(frame)
-        if event == "call" and frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+        if event == "call" and _imports_or_warns(frame):
             self.importing = frame
             self.undo_log.collect()
             return None

@@ -83,7 +83,8 @@ def _clamp(x: Expr, low: Term | None, high: Term | None) -> Expr:
             ]
         above, below = (x >= a, x <= b) if at_edge == 1 else (x > a, x < b)
         inside = above if high is None else below if low is None else above * below
-        return [inside.where(g, 0), ((x < a) * (a < b)).where(g, 0), (x > b).maximum(b < a).where(g, 0)]
+        is_raised = x < a if high is None else (x < a) * (a < b)
+        return [inside.where(g, 0), is_raised.where(g, 0), (x > b).maximum(b < a).where(g, 0)]
 
     return y.with_gradient([x, a, b], shares)
 

@@ -17,6 +17,7 @@ from torch_rnn._scan.tracing.tracer import Tracer
 from torch_rnn._torch import recording
 
 _CALL = CellCall.__call__.__code__
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)  # newer releases of torch have it in C++
 
 
 def _arguments_of(frame: FrameType) -> list[Any]:
@@ -29,7 +30,7 @@ def _arguments_of(frame: FrameType) -> list[Any]:
 def _is_past_apply(frame: FrameType) -> bool:
     """Between a function's forward and the end of `apply`, only torch's dispatch runs Python, to save a result."""
     return not recording.is_in_custom_forward() and (
-        frame.f_code.co_name == "__torch_function__" or is_users(frame.f_globals) or frame.f_code is _CALL
+        frame.f_code.co_name == "__torch_function__" or is_users(frame.f_globals) or frame.f_code in (_CALL, _APPLY)
     )
 
 

@@ -128,9 +128,9 @@ class Rows:
 
 
 class GraphBuilder:
-    def __init__(self, batch: int, is_exact: bool) -> None:
+    def __init__(self, batch: int, is_exact: bool, padded_size: int | None = None) -> None:
         """`is_exact` says that the batch is the call's own. Any other is a prime that divides no other size."""
-        self.graph, self.batch, self.is_exact = Graph(), batch, is_exact
+        self.graph, self.batch, self.is_exact, self.padded_size = Graph(), batch, is_exact, padded_size
         self.where = ""  # of the operator at hand
         self._detached: dict[Node, Node] = {}
 

@@ -23,6 +23,7 @@ class WindowRules(ProductRules, ReductionRules):
         shape, kernel = self.results[0].shape, self.spread(weight).ids.shape
         terms = shape.numel() // self.builder.batch * kernel[1:].numel()
         is_depthwise = kernel[0] // groups * kernel[1] <= _MOST_PAIRS and terms <= _MOST_TERMS and not is_transposed
+        is_depthwise &= self.builder.padded_size not in shape[2:]  # `masking` knows a convolution, but not its windows
         if is_depthwise and isinstance(x, IndexMap) and self.depends_on_state(x):
             sizes = (each * (len(shape) - 2) if len(each) == 1 else each for each in (strides, paddings, dilations))
             total = self._multiply_windows(x, self.spread(weight), groups, *sizes)
