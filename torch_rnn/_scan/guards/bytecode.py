@@ -92,7 +92,7 @@ def _operand(instructions: list[dis.Instruction], end: int, rebound: set[str]) -
         start -= 1
         depth += dis.stack_effect(instructions[start].opcode, instructions[start].arg, jump=False)
     first, *rest = (each for each in instructions[start:end] if each.opname != "EXTENDED_ARG")
-    if first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and not rest:
+    if first.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT") and not rest:
         return start, Path()
     if not first.opname.startswith(_VARIABLES) or any(each.opname != "LOAD_ATTR" for each in rest):
         return start, None
