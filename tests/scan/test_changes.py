@@ -66,6 +66,22 @@ def test_a_global_hook_takes_effect():
         assert_as_loop(layer)
 
 
+def test_a_hook_on_the_assignment_of_buffers_takes_effect():
+    class Averaging(nn.Module):
+        def forward(self, x, h):
+            self.mean = (self.mean + x) / 2
+            return h, h + self.mean
+
+    def run(backend):
+        cell.register_buffer("mean", torch.zeros(2, 4))
+        return Scan(cell, backend=backend)(x, h), cell.mean
+
+    cell, x, h = Averaging(), values(3, 2, 4), values(2, 4)
+    assert_close(run("cpu"), run("loop"))
+    with nn.modules.module.register_module_buffer_registration_hook(lambda module, name, buffer: buffer * 3):
+        assert_close(run("auto"), run("loop"))
+
+
 class Box:
     gain = 1
 

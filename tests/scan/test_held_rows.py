@@ -260,3 +260,13 @@ def test_a_loop_warns_once_whatever_its_sizes():
     with pytest.warns(UserWarning, match="must come as context") as caught:
         list(map(run, (2, 3, 4)))
     assert len(caught) == 1
+
+
+def test_a_first_batch_as_large_as_the_state_tells_rows_from_the_statistics_of_a_norm():
+    norms, x, h = nn.Sequential(*(nn.BatchNorm1d(H) for _ in range(3))).double().eval(), values(T, H, H), values(H, H)
+    keep = torch.rand(H, H) < 0.5
+
+    def step(x, h):
+        return (h := (x + norms(h) * keep).tanh()), h
+
+    assert_same_outcome(Scan(step, backend="cpu")(x, h), plain_loop(step, x, h), [x, h])

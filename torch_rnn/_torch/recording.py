@@ -316,9 +316,9 @@ def refresh_weight_list(layer: torch.nn.RNNBase) -> None:
 
 
 def global_hooks() -> list[dict[Any, Any]]:
-    """The tables of the hooks that all modules share."""
-    tables = vars(torch.nn.modules.module)
-    return [table for name, table in tables.items() if name.startswith("_global_") and isinstance(table, dict)]
+    """The tables of the hooks around any module's call. torch 2.11's export leaves a hook of another kind behind."""
+    tables, kinds = vars(torch.nn.modules.module), ("_global_forward", "_global_backward")
+    return [table for name, table in tables.items() if name.startswith(kinds)]
 
 
 def is_bare_leaf(tensor: Tensor) -> bool:

@@ -237,6 +237,9 @@ class _Probe:
                 if self.given.batch_first and 0 <= index - len(shapes) < len(self.inputs):
                     axes = [each for each in axes if each == 0]
                 options.append(axes if axes and index < len(shapes) and len(shape) > 1 else [*axes, None])
+            for index, each in enumerate(held, len(options) - len(held)):
+                if isinstance(each, Tensor) and each.dim() == 1 and each.is_floating_point():  # more often of units
+                    options[index].reverse()
             for choice in itertools.islice(_choices(options), _MOST_GUESSES):
                 states = [
                     choice[shapes.index(each.shape)] if isinstance(each, Tensor) else None for each in carried.leaves
