@@ -57,7 +57,7 @@ struct NextPanel {
 };
 
 template <class T, Format kFormat, int kRows, int kLines>
-void multiply_tile(const Product<T>& tile, NextPanel next) {
+TORCH_RNN_INLINE void multiply_tile(const Product<T>& tile, NextPanel next) {
   constexpr int kVectors = kLines * kVectorsPerLine;
   const T* a = tile.a;
   const auto* b = b_of<T, kFormat>(tile);
@@ -123,6 +123,20 @@ void multiply_tile(const Product<T>& tile, NextPanel next) {
   });
 }
 
+// Those of one panel, below each other. A call for each would cost a tenth of the time where the sums are short.
+template <class T, Format kFormat, int kRows, int kLines>
+void multiply_tiles(const Product<T>& first, int64_t a_tile_stride, NextPanel next) {
+  Product<T> tile = first;  // which the stores cannot alias
+  for (int64_t left = tile.rows; left > 0; left -= kRows) {
+    multiply_tile<T, kFormat, kRows, kLines>(tile, next);
+    tile.a += a_tile_stride;
+    tile.c += kRows * tile.c_row_stride;
+    tile.companion += kRows * tile.companion_drift;
+    if (tile.addend != nullptr) tile.addend += kRows * tile.addend_row_stride;
+    next.first += next.bytes * tile.depth;
+  }
+}
+
 // By its rows and its lines, the kernel of each tile that fits. `kernel_of` is a lambda with those two as its
 // template's arguments.
 template <class Kernel, int kSums>
@@ -141,9 +155,9 @@ struct TileTable {
 };
 
 template <class T, Format kFormat>
-constexpr TileTable<void(const Product<T>&, NextPanel), kAccumulators> kTiles{
+constexpr TileTable<void(const Product<T>&, int64_t, NextPanel), kAccumulators> kTiles{
     // NOLINTNEXTLINE(modernize-avoid-c-style-cast): clang sees one in the enum
-    []<int kRows, int kLines>() { return &multiply_tile<T, kFormat, kRows, kLines>; }};
+    []<int kRows, int kLines>() { return &multiply_tiles<T, kFormat, kRows, kLines>; }};
 
 // A tile whose last line c holds only in part.
 template <class T, Format kFormat>
@@ -154,7 +168,7 @@ void multiply_ragged_tile(const Product<T>& tile, int64_t lines, NextPanel next)
   whole.c_row_stride = kTileLines * kLine<T>;
   whole.addend = nullptr;
   whole.companion = whole.companion_drift = 0;
-  kTiles<T, kFormat>.kernels[tile.rows - 1][lines - 1](whole, next);
+  kTiles<T, kFormat>.kernels[tile.rows - 1][lines - 1](whole, 0, next);
   for (int64_t row = 0; row < tile.rows; ++row) {
     T* c = tile.c + row * tile.c_row_stride;
     if (tile.addend == nullptr) {
@@ -175,16 +189,20 @@ class EvenPieces {
       size_ = total;
       return;
     }
-    const int64_t count = divide_up(total, largest);
-    size_ = total / count;
-    larger_end_ = total % count * (size_ + 1);
+    count_ = divide_up(total, largest);
+    size_ = total / count_;
+    larger_ = total % count_;
+    larger_end_ = larger_ * (size_ + 1);
   }
 
   TORCH_RNN_INLINE int64_t size_at(int64_t begin) const { return size_ + (begin < larger_end_ ? 1 : 0); }
 
+  // How many pieces have the size of that one.
+  TORCH_RNN_INLINE int64_t count_like(int64_t begin) const { return begin < larger_end_ ? larger_ : count_ - larger_; }
+
  private:
   int64_t size_;
-  int64_t larger_end_ = 0;
+  int64_t count_ = 1, larger_ = 0, larger_end_ = 0;
 };
 
 // Each panel of b meets all rows of the block before the next is read. If `a_tile_stride` is not 0, a has been packed
@@ -203,18 +221,19 @@ void multiply_block(const Product<T>& block, int64_t a_tile_stride = 0) {
     tile.columns = smaller(lines * kLine<T>, block.columns - column);
     tile.a = block.a;
     NextPanel next{reinterpret_cast<const char*>(b_of<T, kFormat>(tile) + lines * block.b_line_stride), share};
+    const bool is_ragged = tile.columns < lines * kLine<T>;
     for (int64_t row = 0; row < block.rows; row += tile.rows) {
-      if (row > 0) tile.a += a_tile_stride != 0 ? a_tile_stride : tile.rows * block.a_row_stride;
-      tile.rows = row_tiles.size_at(row);
+      const int64_t rows = row_tiles.size_at(row),
+                    a_stride = a_tile_stride != 0 ? a_tile_stride : rows * block.a_row_stride;
+      const int64_t tiles = is_ragged ? 1 : row_tiles.count_like(row);
+      tile.rows = tiles * rows;
       tile.c = block.c + row * block.c_row_stride + column;
       tile.companion = block.companion + row * block.companion_drift;
       if (block.addend != nullptr) tile.addend = block.addend + row * block.addend_row_stride + column;
-      if (tile.columns == lines * kLine<T>) {
-        kTiles<T, kFormat>.kernels[tile.rows - 1][lines - 1](tile, next);
-      } else {
-        multiply_ragged_tile<T, kFormat>(tile, lines, next);
-      }
-      next.first += next.bytes * block.depth;
+      is_ragged ? multiply_ragged_tile<T, kFormat>(tile, lines, next)
+                : kTiles<T, kFormat>.kernels[rows - 1][lines - 1](tile, a_stride, next);
+      tile.a += tiles * a_stride;
+      next.first += tiles * next.bytes * block.depth;
     }
   }
 }
