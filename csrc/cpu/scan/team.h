@@ -182,11 +182,14 @@ class Team {
     return direction.weight_grads[matrix.weight].format == Format::kNative || has_one_chunk() ? 1 : 0;
   }
 
+  // An unused gap follows each copy. A prefetcher that has learnt the stride from one step to the next runs many pages
+  // past the end, and would take the next thread's lines away: a sixth of the time, where two cores share no cache.
   template <class Buffers>
   Pool measure() const {
+    constexpr int64_t kMostGapBytes = 64 << 10;
     Carver carver(nullptr);
     [[maybe_unused]] const Buffers buffers(carver, *this);
-    return {nullptr, carver.bytes()};
+    return {nullptr, carver.bytes() + std::min(carver.bytes(), kMostGapBytes)};
   }
 
   void carve_matrices(Carver& carver) {
