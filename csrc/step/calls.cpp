@@ -70,4 +70,17 @@ std::optional<Convolution> convolution_in(const AtenCall& call) {
   return call.returned.size() == 1 && shape == call.returned[0].shape ? std::optional(sizes) : std::nullopt;
 }
 
+std::optional<Matmul> matmul_in(const AtenCall& call) {
+  const auto is_stack = [](const AtenCall::Operand& each) {
+    return each.rows && !each.is_index && each.shape.size() == 3;
+  };
+  if (call.name != "matmul" || call.arguments.size() != 2 || call.operands.size() != 2 || call.returned.size() != 1 ||
+      !std::ranges::all_of(call.operands, is_stack))
+    return {};
+  const std::vector<int64_t>&left = call.operands[0].shape, &right = call.operands[1].shape;
+  if (right[0] != left[0] || right[1] != left[2] || call.returned[0].shape != std::vector{left[0], left[1], right[2]})
+    return {};
+  return Matmul{left[0], left[1], left[2], right[2]};
+}
+
 }  // namespace torch_rnn::step

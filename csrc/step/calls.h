@@ -1,4 +1,4 @@
-// Which of ATen's operators a step may call, and the sizes of a convolution among them.
+// Which of ATen's operators a step may call, and the sizes of a convolution or a matrix product among them.
 #pragma once
 
 #include <optional>
@@ -32,5 +32,13 @@ struct Convolution {
 
 // Only for an untransposed convolution of rows with weights, in one or two dimensions, whose sizes all fit.
 std::optional<Convolution> convolution_in(const AtenCall& call);
+
+// A token has `count` products of [rows, depth] and [depth, columns].
+struct Matmul {
+  int64_t count, rows, depth, columns;
+};
+
+// Only for one of two operands with rows, whose sizes all fit without a broadcast.
+std::optional<Matmul> matmul_in(const AtenCall& call);
 
 }  // namespace torch_rnn::step

@@ -97,6 +97,15 @@ def test_topk_and_sort_have_one(path):
     assert_exports(torch_rnn.Scan(Written(step)), example, path, False)
 
 
+@each_exporter
+def test_a_scatter_may_add_and_may_have_more_values_than_indices(path, dynamo):
+    def step(cell, x, h):
+        places = (x + cell.linear(h)).topk(2, 1).indices
+        return h.scatter_add(1, places // 2, x).scatter(1, places[:, :1], h.sin())
+
+    assert_exports(torch_rnn.Scan(Written(step)), example, path, dynamo)
+
+
 class Written(nn.Module):
     """A cell whose forward is `function(self, x, h, *context)`."""
 
@@ -286,11 +295,11 @@ def test_the_default_exporter_takes_held_rows_of_a_fixed_size(path):
         return torch_rnn.Scan(lambda x, h: (x + h * scale).tanh())(x, torch.zeros_like(scale))
 
     model, inputs = Calling(scaled).eval(), [torch.randn(5, 3, 4), torch.randn(3, 4)]
+    with pytest.raises(Exception, match="holds a tensor whose size is dynamic"):
+        export(model, inputs, ["TB", "B"], path, True)
     assert recurrent_nodes(export(model, inputs, ["T", ""], path, True)) == ["Scan"]
     others = [torch.randn(9, 3, 4), torch.randn(3, 4)]
     assert_close(run_file(path, others), model(*others), TOLERANCE)
-    with pytest.raises(Exception, match="holds a tensor whose size is dynamic"):
-        export(model, inputs, ["TB", "B"], path, True)
 
 
 @each_exporter

@@ -15,6 +15,7 @@ import torch_rnn
 from tests.support import Recorder, assert_close, values, with_gradients
 from torch_rnn import Scan
 from torch_rnn._scan.arguments import Tree
+from torch_rnn._scan.cache import separate_traces
 
 T, B, H = 6, 3, 4
 
@@ -272,6 +273,18 @@ def test_context_as_wide_as_the_batch_is_shared_if_the_cell_uses_it_so():
             for each in (Scan(step, backend="cpu")(*arguments), plain_loop(step, *arguments))
         )
     )
+
+
+@pytest.mark.parametrize("batch", [1, H])
+def test_so_are_many_contexts_that_have_its_size_by_chance(batch):
+    def step(x, state, decay, bonus, gain, *heads):
+        h = (x * gain + state[0] * decay + state[1] * bonus)[:, None, None]
+        h = sum(h * each for each in heads).mean((1, 2)).tanh()
+        return h, (h, state[0] + x)
+
+    arguments = values(T, batch, H), tuple(values(2, batch, H)), *values(3, H), *values(3, H, 1, H)
+    with separate_traces():
+        assert_close(Scan(step, backend="cpu")(*arguments), plain_loop(step, *arguments))
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,8 +1,10 @@
 """Cells with matrices, attention, convolutions, calls of ATen and narrow values give what the loop gives."""
 
 import functools
+import random
 from concurrent.futures import ThreadPoolExecutor
 
+import einops
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ from tests.support import assert_close, assert_identical, partitioned
 from tests.support.rich_cells import RICH, SHARED, make
 from tests.support.scan_loop import as_leaves, assert_same_outcome, loop, outcome, tensors_in
 from torch_rnn import Scan
+from torch_rnn._scan.runtime.evaluation import taking
 
 ALL = [*RICH, *SHARED]
 
@@ -230,3 +233,54 @@ def test_second_derivatives(name):
         return torch.autograd.grad(first.square().sum(), list(layer.parameters()))
 
     assert_close(second(layer), second(functools.partial(loop, layer.cell)), 1e-9)
+
+
+def test_all_products_of_a_chunk_stay_in_the_engine_and_call_no_operator():
+    layer, arguments, sources = case("chunked_attention")
+    assert not any("in torch" in each and "matmul" in each for each in details(layer, *arguments).splitlines())
+    layer(*arguments)
+    with torch.profiler.profile() as profile:
+        outcome(layer(*arguments), sources)
+    assert not {"aten::bmm", "aten::index_select"} & {each.name for each in profile.events()}
+
+
+def test_a_solve_after_the_steps_runs_once_for_its_result_and_its_check():
+    def step(x, h):
+        h = h / 2 + x[:, None] * x[:, :, None]
+        return torch.linalg.solve(h + torch.eye(3), x[..., None]), h
+
+    layer, x, h = Scan(step, backend="cpu"), torch.randn(4, 2, 3), torch.zeros(2, 3, 3)
+    assert_close(layer(x, h), loop(step, x, h), 1e-5)
+    with torch.profiler.profile() as profile:
+        layer(x, h)
+    assert sum(each.name == "aten::_linalg_solve_ex" for each in profile.events()) == 1
+
+
+def test_a_matrix_is_read_and_updated_in_one_pass():
+    def step(x, h):
+        return (h * x[..., None]).sum(1), h * x.sigmoid()[..., None] + x[..., None] * x[:, None]
+
+    layer, arguments = Scan(step, backend="cpu"), as_leaves((torch.randn(4, 3, 32), torch.randn(3, 32, 32)))
+    assert_same_outcome(layer(*arguments), loop(step, *arguments), arguments)
+    assert details(layer, *arguments).count(" on 1024") == 1
+
+
+def test_torch_takes_any_slices_of_an_inputs_axes_in_any_order():
+    draw, row = random.Random(0), torch.arange(2 * 5 * 6 * 8.0)
+    for _ in range(300):
+        shaped = row.view(draw.sample([2, 5, 6, 8], 4))[..., : draw.randint(2, 8) : draw.randint(1, 2)]
+        shaped = shaped[tuple(slice(draw.randint(0, 1), None) for _ in range(3))].permute(draw.sample(range(4), 4))
+        units = (shaped.flatten() - shaped.min() * draw.choice([0, 0, 0.5])).long()
+        rows = torch.stack([row, -row])
+        assert_identical(taking(tuple(units.tolist()), len(row))(rows), rows[:, units])
+
+
+def test_a_step_may_be_the_first_to_use_einops(monkeypatch):
+    for name in ("_type2backend", "_loaded_backends"):
+        monkeypatch.setattr(f"einops._backends.{name}", {})
+
+    def step(x, h):
+        return (h := (h + einops.rearrange(x, "b (h d) -> b d h", h=2)).tanh()), h
+
+    x, h = torch.randn(4, 3, 8), torch.zeros(3, 4, 2)
+    assert_close(Scan(step, backend="cpu")(x, h), loop(step, x, h), 1e-5)

@@ -77,6 +77,13 @@ def large_matrices(x, memory, project, shift):
     return memory.mean(1), memory
 
 
+@cell([(2, 33, 35)], [(5, 2 * 9 * 101)])
+def chunked_attention(x, memory, project):
+    q, k, v = (x @ project / 4).sin().view(-1, 2, 9, 101).split([33, 33, 35], 3)
+    v = v - k @ memory / 8
+    return (q @ memory + (q @ k.mT).tril() @ v).mean(2), memory + k.mT @ v / 8
+
+
 @cell([(16,)], [(5, 16), (16, 16)], [(2, 33, 8), (2, 33, 8), (33,)])
 def masked_attention(x, h, keys, values, flags, embed, query):
     asked = (h @ query + x @ embed).view(-1, 2, 1, 8)

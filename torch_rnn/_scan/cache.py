@@ -163,9 +163,10 @@ class TraceCache:
             return Unsupported(_KEEPS_CHANGING, place_of(cell))
         form = find_form(cell, given, device)
         probes.debt, probes.waited = probes.debt + may_give_up * (1 if form.unsupported is None else 3), 0
-        self._forms = [form, *self._forms[: _MOST_TRACES - 1]]
-        if not keeps_alive(form, ()):
-            _share((_code_of(cell), Form), None, form)
+        if form.unsupported is None or not torch.compiler.is_exporting():  # or its guards may hold symbolic sizes
+            self._forms = [form, *self._forms[: _MOST_TRACES - 1]]
+            if not keeps_alive(form, ()):
+                _share((_code_of(cell), Form), None, form)
         match = form.match(root_of(cell, given), arguments_of(given), given)
         return match or form.unsupported or Unsupported("the cell changed while it was traced", form.place)
 

@@ -85,8 +85,8 @@ def trace_call(
     else:
         key, current = graph_inputs.of_module(_key_for, "_current", layer, given, layer.backend)
     if current is None:
-        run = torch.compiler.disable(call.run, reason=f"Scan: the cell is not part of the graph, because {key}")
-        return run(layer, x, state, context, lengths, mask, reset, steps)  # type: ignore[no-any-return]
+        graph_inputs.break_graph(f"Scan: the cell is not part of the graph, because {key}")
+        return _run_outside(layer, x, state, context, lengths, mask, reset, steps)
     if current[0] != key.partition(" ")[0]:  # reading it makes the guard
         raise RuntimeError("Scan: the cell changed while it was traced")
     flags = layer.reverse, lengths_tensor(lengths), mask, reset
@@ -94,7 +94,11 @@ def trace_call(
     return current[1].trees.filled(results, x, state, layer.batch_first)  # type: ignore[no-any-return]
 
 
+_run_outside = call.run  # of the graph, once Dynamo is there
+
+
 def _adapt(_dynamo: Any) -> None:
+    globals()["_run_outside"] = torch.compiler.disable(call.run)
     torch.compiler.allow_in_graph(_run)
     for name in ("__init__", "__getitem__"):  # a compiled frame calls them
         setattr(Current, name, torch.compiler.disable(getattr(Current, name)))

@@ -49,7 +49,7 @@ def set_type(value: Any, dtype: torch.dtype, shape: Shape) -> None:
 
 def _suffix(attribute: Any) -> str:
     """TorchScript's letter for an attribute's type. Our lists hold integers."""
-    return "t" if isinstance(attribute, Tensor) else "f" if isinstance(attribute, float) else "i"
+    return "t" if isinstance(attribute, Tensor) else {float: "f", str: "s"}.get(type(attribute), "i")
 
 
 class ScriptBody:

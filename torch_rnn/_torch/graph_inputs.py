@@ -15,6 +15,11 @@ def with_dynamo(action: Callable[[Any], object]) -> None:
     when_imported("torch._dynamo", action)
 
 
+def break_graph(reason: str) -> None:
+    """For code that Dynamo traces. With `fullgraph=True` its error gives the reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def of_module(choose: Callable[..., Any], attribute: str, module: Any, *arguments: Any) -> tuple[str, Any]:  # noqa: ARG001
     """For code that Dynamo traces. Returns a key, and `getattr(module, attribute)[key]`, guarded like an input.
 

@@ -19,6 +19,9 @@ TORCH_RNN_INLINE void take(T* dense, const T* spread, int64_t stride, int64_t le
   if (stride == 0) {
     const V repeated = *spread;
     fill(dense, length, [&](int64_t /*at*/, int64_t /*left*/) { return repeated; });
+  } else if (stride == 1 && length >= kLanes<T>) {  // the last vector may overlap the one before
+    for (int64_t at = 0; at < length - kLanes<T>; at += kLanes<T>) V::load(spread + at).store(dense + at);
+    V::load(spread + length - kLanes<T>).store(dense + length - kLanes<T>);
   } else if (stride == 1) {
     fill(dense, length, [&](int64_t at, int64_t left) { return V::load(spread + at, left); });
   } else {

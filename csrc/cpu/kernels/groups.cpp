@@ -220,11 +220,26 @@ TORCH_RNN_INLINE void clear_padding(T* row, int64_t units) {
     Vector<T>::load(row + at, units - at).store(row + at);
 }
 
+// The commonest, which in a narrow row would be mostly overhead. It writes the padding along with the sum.
+template <class T>
+void sum_rows(const Groups<T>& job, Range rows) {
+  using V = Vector<T>;
+  const Span<T, false> span{0, job.size, 0, job.size};
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const T* const from = job.from[row];
+    const V total = span.sum(TORCH_RNN_EACH(at) { return span.load(from, at); });
+    unrolled<kVectorsPerLine>(TORCH_RNN_EACH(part) {
+      (part == 0 ? where(V::first(1), total, V(0)) : V(0)).store(job.to[row] + part * kLanes<T>);
+    });
+  }
+}
+
 }  // namespace
 
 template <class T>
 void reduce_groups(const Groups<T>& shared, Range rows) {
   const Groups<T> job = shared;  // which the stores cannot alias
+  if (job.kind == Reducer::kSum && job.count == 1 && !job.backward) return sum_rows(job, rows);
   const int64_t units = job.count * job.size;
   const bool packs = job.size <= kLanes<T> && (job.size & (job.size - 1)) == 0;
   for (int64_t index = rows.begin; index < rows.end; ++index) {

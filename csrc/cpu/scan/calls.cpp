@@ -25,7 +25,52 @@ void copy_to_rows(const PartRows<T>& to, Range rows, const Tensor& tensor) {
     std::copy_n(from, units, to[row]);
 }
 
+// Its b is [depth, columns] and contiguous, and so may have to be packed to be read in whole lines.
+template <class T>
+void multiply_dense(const Kernels<T>& kernels, Product<T> product, T* packed) {
+  const bool packs = product.columns % kLine<T> != 0;
+  product.b_line_stride = packs ? product.depth * kLine<T> : kLine<T>;
+  product.b_depth_stride = packs ? kLine<T> : product.columns;
+  for (int64_t level = 0; level < product.depth && packs; ++level) {
+    kernels.pack_row(packed + level * kLine<T>, product.b_line_stride,
+                     static_cast<const T*>(product.b) + level * product.columns, Format::kNative, product.columns);
+  }
+  if (packs) product.b = packed;
+  kernels.multiply(product);
+}
+
 }  // namespace
+
+template <class T>
+void multiply_matrices(const CallJob<T>& job, const Kernels<T>& kernels, const step::Matmul& sizes,
+                       std::byte* scratch) {
+  const auto [count, rows, depth, columns] = sizes;
+  const auto &left = job.operands[0], &right = job.operands[1];
+  T* const packed = reinterpret_cast<T*>(scratch);
+  for (int64_t token = job.rows.begin; token < job.rows.end; ++token) {
+    for (int64_t index = 0; index < count; ++index) {
+      const T *a = left.value[token] + index * rows * depth, *b = right.value[token] + index * depth * columns;
+      T* const c = job.result[token] + index * rows * columns;
+      if (!job.call.backward) {
+        multiply_dense(kernels, {rows, columns, depth, a, depth, 1, b, 0, 0, c, columns, nullptr, 0}, packed);
+        continue;
+      }
+      if (job.call.operands[0].gradient) {  // c bᵀ
+        for (int64_t first = 0; first < depth; first += kLine<T>) {
+          kernels.pack_transposed(packed + first * columns, b + first * columns, Format::kNative,
+                                  std::min<int64_t>(kLine<T>, depth - first), columns);
+        }
+        T* const sum = left.sum[token] + index * rows * depth;
+        kernels.multiply(
+            {rows, depth, columns, c, columns, 1, packed, columns * kLine<T>, kLine<T>, sum, depth, sum, depth});
+      }
+      if (job.call.operands[1].gradient) {  // aᵀ c
+        T* const sum = right.sum[token] + index * depth * columns;
+        multiply_dense(kernels, {depth, columns, rows, a, 1, depth, c, 0, 0, sum, columns, sum, columns}, packed);
+      }
+    }
+  }
+}
 
 template <class T>
 void convolve(const CallJob<T>& job, const Kernels<T>& kernels, const step::Convolution& sizes, std::byte* scratch) {
@@ -65,6 +110,8 @@ void call_aten(const CallJob<T>& job) {
 
 template void convolve(const CallJob<float>&, const Kernels<float>&, const step::Convolution&, std::byte*);
 template void convolve(const CallJob<double>&, const Kernels<double>&, const step::Convolution&, std::byte*);
+template void multiply_matrices(const CallJob<float>&, const Kernels<float>&, const step::Matmul&, std::byte*);
+template void multiply_matrices(const CallJob<double>&, const Kernels<double>&, const step::Matmul&, std::byte*);
 template void call_aten(const CallJob<float>&);
 template void call_aten(const CallJob<double>&);
 

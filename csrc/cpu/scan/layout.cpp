@@ -7,7 +7,7 @@
 
 #include "common/memo.h"
 #include "cpu/scan/barriers.h"
-#include "cpu/scan/convolution.h"
+#include "cpu/scan/calls.h"
 #include "step/instructions.h"
 
 namespace torch_rnn::cpu {
@@ -38,7 +38,8 @@ bool magnifies_denormals(const step::Step& step, bool backward) {
   for (const std::vector<Phase>& phases : step.phases) {
     for (const Phase& phase : phases) {
       const auto* const call = std::get_if<step::AtenCall>(&phase);
-      if (call != nullptr && !own_convolution(*call)) return true;  // ATen's new threads would inherit the flags
+      // ATen's new threads would inherit the flags.
+      if (call != nullptr && !own_convolution(*call) && !matmul_in(*call)) return true;
       const auto* const kernel = std::get_if<step::Pointwise>(&phase);
       if (kernel == nullptr || !kernel->code) continue;
       if (std::ranges::any_of(kernel->code->forward, magnifies) || std::ranges::any_of(kernel->constants, is_denormal))
@@ -332,6 +333,8 @@ class Planner {
       task.convolution = sizes;
       layout_.call_bytes = std::max(layout_.call_bytes, Convolver<T>::scratch_bytes(*sizes, call.backward));
     }
+    task.matmul = matmul_in(call);
+    if (task.matmul) layout_.call_bytes = std::max(layout_.call_bytes, scratch_bytes<T>(*task.matmul));
   }
 
   void fuse_products() {
@@ -398,6 +401,8 @@ class Planner {
   // What ATen takes is mostly the same for any number of rows, and it has threads of its own.
   static int64_t cycles_of_call(const Task<T>& task) {
     const auto* call = std::get_if<step::AtenCall>(task.phase);
+    if (const auto& own = task.matmul)
+      return own->count * own->rows * own->depth * lines_in<T>(own->columns) * (call->backward ? 2 : 1);
     const auto sizes = call != nullptr ? convolution_in(*call) : std::nullopt;
     if (!sizes) return 0;
     return sizes->groups * sizes->filters * sizes->depth() * lines_in<T>(sizes->positions()) * (call->backward ? 2 : 1);
@@ -412,7 +417,7 @@ class Planner {
     for (const auto& [matrix, when] : layout_.products) room += when == kEach ? matrix.size() * sizeof(T) : 0;
     const int64_t token_bytes = bytes_of(Area::kChunk) + bytes_of(Area::kBulk);
     for (const Task<T>& task : layout_.tasks[kEach]) {
-      if (!std::holds_alternative<step::AtenCall>(*task.phase) || task.convolution) continue;
+      if (!std::holds_alternative<step::AtenCall>(*task.phase) || task.convolution || task.matmul) continue;
       room = kMostBytes;
       layout_.least_tokens = kChunkBytes / (token_bytes + bytes_of(Area::kStep));
     }

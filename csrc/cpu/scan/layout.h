@@ -51,6 +51,7 @@ struct Task {
 
   std::vector<Picks> picks{};                      // of a gather whose runs are too short to take one by one
   std::optional<step::Convolution> convolution{};  // of a call that the engine does itself
+  std::optional<step::Matmul> matmul{};            // likewise
 };
 
 template <class T>

@@ -147,6 +147,7 @@ class Phases : protected Walk<T> {
     for (int64_t row = rows.begin; row < rows.end && !call.backward; ++row)  // the padding may be saved
       std::fill(job.result[row] + task.units, job.result[row] + lines.end * kLine<T>, T{0});
     if (task.convolution) return convolve(job, kernels_, *task.convolution, own_.for_calls);
+    if (task.matmul) return multiply_matrices(job, kernels_, *task.matmul, own_.for_calls);
     try {
       if (!team_.error->is_set) call_aten(job);
     } catch (...) {

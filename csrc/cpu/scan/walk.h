@@ -87,6 +87,7 @@ class Walk {
   // lists those of a later one, for its products to fetch.
   void look_ahead(std::span<const Run> bundle, int64_t step, int64_t chunk_steps) const {
     lookahead_ = {own_.upcoming, own_.upcoming};
+    if (layout_.products.empty()) return;
     const int64_t onward = backward_ ? -1 : 1;
     if (team_.members == 1) {
       list_ahead(bundle, step + onward, direction_.saved_rows, {0, layout_.stride(Area::kSaved)});

@@ -53,14 +53,16 @@ _NEVER_SETTLES = (
 class _ProbingRun(CautiousRun):
     """A cell that reads values is not fused, but its loop needs the axes too. First steps are not traced."""
 
-    def __init__(self, made: set[int], read: set[int], used: set[int], *arguments: Any) -> None:
+    def __init__(self, made: set[int], read: set[int], used: set[int], shapes: set[Any], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._made, self._read, self._used = made, read, used
+        self._made, self._read, self._used, self._shapes = made, read, used, shapes
 
     def _operate(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not recording.name_of(operator).endswith("_like"):
             self._read.update(map(recording.storage_of, leaves_in((args, kwargs), Tensor)))
-        return super()._operate(operator, args, kwargs)
+        results = super()._operate(operator, args, kwargs)
+        self._shapes.update(map(recording.example_shape, leaves_in(results, Tensor)))
+        return results
 
     def _before(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         slots = map(self.guards.slot_of, leaves_in((args, kwargs), Tensor))
@@ -83,10 +85,18 @@ def _copy(value: Any) -> Any:
     return Tree(value, tensors).filled(tensors)
 
 
-def _choices(options: list[list[Axis]]) -> Iterator[list[Axis]]:
-    """One of each list. Those with the fewest departures from the first ones come first."""
+def _choices(options: list[list[Axis]], contexts: range) -> Iterator[list[Axis]]:
+    """One of each list. Those with the fewest departures from the first ones come first.
+
+    So that a size which several contexts have by chance does not exhaust the guesses, all of them are tried as shared
+    early on: first those that do not begin with it.
+    """
+    firsts = [each[0] for each in options]
+    yield firsts
+    for kept in (0, None):
+        yield [None if index in contexts and each != kept else each for index, each in enumerate(firsts)]
     open_ones = [index for index, each in enumerate(options) if len(each) > 1]
-    for count in range(len(open_ones) + 1):
+    for count in range(1, len(open_ones) + 1):
         for departing in itertools.combinations(open_ones, count):
             lists = [each[1:] if index in departing else each[:1] for index, each in enumerate(options)]
             yield from map(list, itertools.product(*lists))
@@ -101,6 +111,7 @@ class _Probe:
         self._originals: list[Any] = []
         self._read, self._unread = set[int](), list[int]()  # storages; and numbers of carried leaves
         self._used = set[int]()  # the slots whose tensors the steps have passed to torch
+        self._shapes = set[tuple[int, ...]]()  # of the operators' results
         self.held: list[Any] = []  # what the cell holds that may have rows: first in slots, and then in places
 
     def _example(self, value: Any, *, may_change: bool = False) -> Any:
@@ -118,7 +129,9 @@ class _Probe:
             self.given.context_tree.filled(contexts),
         )
         watcher = Watcher(self.guards, hides_inference=self._hides_inference)
-        run = _ProbingRun(self._made, self._read, self._used, self._signature, watcher, self._examples, None)
+        run = _ProbingRun(
+            self._made, self._read, self._used, self._shapes, self._signature, watcher, self._examples, None
+        )
         with as_in_call(self._signature, [run, *self._signature.modes], [recording.operator_mode(run.handle)]):
             result = watcher.run(cell, x, state, *context)
         return split_result(self.cell, result, state, self.given.order)
@@ -240,7 +253,9 @@ class _Probe:
             for index, each in enumerate(held, len(options) - len(held)):
                 if isinstance(each, Tensor) and each.dim() == 1 and each.is_floating_point():  # more often of units
                     options[index].reverse()
-            for choice in itertools.islice(_choices(options), _MOST_GUESSES):
+            first = len(shapes) + len(self.inputs)
+            choices = itertools.islice(_choices(options, range(first, first + len(self.contexts))), _MOST_GUESSES)
+            for choice in dict.fromkeys(map(tuple, choices)):
                 states = [
                     choice[shapes.index(each.shape)] if isinstance(each, Tensor) else None for each in carried.leaves
                 ]
@@ -304,9 +319,12 @@ class _Probe:
         for place, value in zip(places, values, strict=True):
             self.guards.undo_log.assign(place, value)
         self._read.clear()
+        self._shapes.clear()
         try:
             y, state = self._step(partial(substitution.call, self.cell), inputs, state, contexts)
         except (Unsupported, Exception):
+            return None
+        if batch == 1 and any(each.count(size) > 1 for each in self._shapes):  # an axis of 1 was one of a broadcast
             return None
         following, _ = Carried(state, values_at(places)), Tree(y, outputs)
         shapes = ([each.shape for each in group if isinstance(each, Tensor)] for group in (leaves, following.leaves))

@@ -145,6 +145,8 @@ class Watcher:
         if is_users(frame.f_globals) and not self.guards.reaches(code) and not str(module).startswith("namedtuple_"):
             where = f"{code.co_filename}:{code.co_firstlineno}"
             raise Unsupported(f"the cell reaches {code.co_name} in a way that cannot be watched", where)
+        if (module, code.co_name) == ("einops._backends", "get_backend"):  # which fills a table on its first use
+            frame.f_globals["get_backend"](frame.f_locals[code.co_varnames[0]])
         self.guards.watch_code(code, frame.f_globals)
 
     def _call_compiled(self, callee: Any, is_users_call: bool) -> None:

@@ -61,6 +61,8 @@ class Placement:
         feeding = {node for node in graph.ancestors(*graph.next_states) if node.level == Level.STATE}
         made = {id(node.arguments) for node in feeding if isinstance(node, Opaque)}  # so other results come for free
         feeding |= {node for node in nodes if isinstance(node, Opaque) and id(node.arguments) in made}
+        if any(node.name == "matmul" for node in feeding):  # or the engine would write out a matrix for each token
+            feeding |= {node for node in nodes if node.name == "matmul"}
         feeding |= {node for node in nodes if calls_all and not _is_look_up_of_input(node)}
         self.calls = {node for node in feeding if isinstance(node, Opaque) and is_callable(graph, node)}
         for node in nodes:

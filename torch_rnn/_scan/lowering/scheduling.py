@@ -195,10 +195,20 @@ class Scheduler:
             else self._write(expression, Part(units, Value("local", 1, units)), when)
         )
 
+    def _updates_beside(self, row_ops: list[RowOp]) -> list[tuple[Expr, int]]:
+        """The next states that can share the pass of a reduction over a matrix, since all that they need is known."""
+        widths = {each.operand_units[0] for each in row_ops if each.view is not None and each.kind != "view"}
+        return [
+            (each, units)
+            for each, units in self.nexts
+            if units in widths
+            and units >= _LEAST_MATRIX
+            and all(row_op in self._operands for row_op in filter(None, map(_row_op_of, reachable([each]))))
+        ]
+
     def _add_row_ops(self, row_ops: list[RowOp], when: str) -> None:
-        self._compute(
-            [pair for row_op in row_ops for pair in zip(row_op.operands, row_op.operand_units, strict=True)], when
-        )
+        roots = [pair for row_op in row_ops for pair in zip(row_op.operands, row_op.operand_units, strict=True)]
+        self._compute(roots + (self._updates_beside(row_ops) if when == EACH else []), when)
         for row_op in row_ops:
             first, units = row_op.operands[0], row_op.operand_units[0]
             pairs = zip(row_op.operands, row_op.operand_units, strict=True)

@@ -1,5 +1,6 @@
 """Computes nodes of a graph with torch, under ordinary autograd."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -27,13 +28,41 @@ from torch_rnn._scan.graph import (
     closure,
     replace_in,
 )
+from torch_rnn._scan.lowering.views import view_of
 from torch_rnn._torch import recording
 
 Take = Callable[[Tensor], Tensor]
 
+_LEAST_PERMUTED = 32  # units
+
 
 def whole(tensor: Tensor) -> Tensor:
     return tensor
+
+
+def _taking_by_axes(units: Columns, size: int) -> Take | None:
+    """Of the last axis, as slices and a permutation of finer ones. There `index_select` is ten times as slow."""
+    if len(units) < _LEAST_PERMUTED or (view := view_of(units)) is None or min(view.strides) < 1:
+        return None
+    strides = sorted({*view.strides, 1}, reverse=True)
+    if len(set(view.strides)) < len(view.strides) or any(a % b for a, b in itertools.pairwise([size, *strides])):
+        return None
+    shape, counts = (
+        [a // b for a, b in itertools.pairwise([size, *strides])],
+        dict(zip(view.strides, view.sizes, strict=True)),
+    )
+    starts = [view.first // stride % extent for stride, extent in zip(strides, shape, strict=True)]
+    slices = [slice(start, start + counts.get(stride, 1)) for start, stride in zip(starts, strides, strict=True)]
+    if any(each.stop > extent for each, extent in zip(slices, shape, strict=True)):
+        return None
+    order = [strides.index(each) for each in dict.fromkeys([*view.strides, 1])]
+
+    def take(tensor: Tensor) -> Tensor:
+        leading = tensor.dim() - 1
+        taken = tensor.reshape(*tensor.shape[:-1], *shape)[(*[slice(None)] * leading, *slices)]
+        return taken.permute(*range(leading), *(leading + each for each in order)).flatten(leading)
+
+    return take
 
 
 def taking(units: Columns, size: int, axis: int = -1) -> Take:
@@ -44,6 +73,8 @@ def taking(units: Columns, size: int, axis: int = -1) -> Take:
             *[len(units) if each == axis % tensor.dim() else -1 for each in range(tensor.dim())]
         )
     if (evenly := as_range(units)) is None:
+        if axis == -1 and (take := _taking_by_axes(units, size)):
+            return take
         with recording.real_tensors():
             index = Constant(torch.tensor(units, device="cpu"))
         return lambda tensor: tensor.index_select(axis, index.on(tensor.device))
@@ -133,6 +164,7 @@ class Evaluation:
     ) -> None:
         self.selections, self.weights, self.known = selections, weights, known
         self.spread, self.rows, self.batch = spread, rows, batch
+        self._results: dict[int, Any] = {}  # of each call with several, by the id of the arguments that its nodes share
 
     def columns(self, columns: Columns, level: Level = Level.INPUT) -> Tensor:
         """With the leading axes of a level."""
@@ -187,8 +219,10 @@ class Evaluation:
         assert isinstance(node, Opaque)
         rows = operands[0].shape[:-1]
         shaped = [each.reshape(math.prod(rows), *shape) for each, shape in zip(operands, node.shapes, strict=True)]
-        result = node.operator(**self.weights.filled(node.arguments, shaped))
-        return (result if node.result is None else result[node.result]).reshape(*rows, node.width)  # type: ignore[no-any-return]
+        results = self._results.get(id(node.arguments)) or node.operator(**self.weights.filled(node.arguments, shaped))
+        if node.result is not None:
+            self._results[id(node.arguments)] = results
+        return (results if node.result is None else results[node.result]).reshape(*rows, node.width)  # type: ignore[no-any-return]
 
     def _reduce(self, node: Reduction, x: Tensor) -> Tensor:
         if node.name == "layer_norm":

@@ -419,7 +419,7 @@ class Tracer(DryRun):
                 f"{name} changes the caller's {self._arguments[storage_of(target)].name.lower()} in place"
             )
         if self._holds_differentiable(target) and not (target.requires_grad and torch.is_grad_enabled()):
-            raise Unsupported(f"{name} changes a tensor behind autograd's back")
+            raise Unsupported(f"{name} changes a tensor behind autograd's back. Make a new tensor, without `.data`")
         self._run_rule(twin, {key: value for key, value in arguments.items() if key != "out"}, [target])
         return target
 

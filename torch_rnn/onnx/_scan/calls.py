@@ -26,11 +26,22 @@ def _sort(graph: Graph, call: Any, x: Value, *options: Any) -> list[Value]:
     return _topk(graph, call, x, [0, *call.arguments[0].shape][axis], axis, descending)
 
 
+def _scatter(graph: Graph, call: Any, x: Value, axis: int, index: Value, values: Value) -> Value:
+    """torch takes more values than indices."""
+    shape, attributes = list(call.arguments[2].shape), {"reduction": "add"} if call.name == "scatter_add" else {}
+    if attributes and graph.opset < 16:
+        raise NotImplementedError("Scan: cannot export scatter_add to ONNX before opset 16")
+    if list(call.arguments[3].shape) != shape:
+        values = graph.add("Slice", values, [0] * len(shape), shape, list(range(1, len(shape) + 1)))
+    return graph.add("ScatterElements", x, index, values, axis=axis, **attributes)
+
+
 CALLS: dict[str, Callable[..., Value | list[Value]]] = {
     "convolution": _convolution,
     "embedding": lambda graph, _, table, index, *__: graph.add("Gather", table, index, axis=0),
     "gather": lambda graph, _, x, axis, index, *__: graph.add("GatherElements", x, index, axis=axis),
-    "scatter.src": lambda graph, _, x, axis, index, values: graph.add("ScatterElements", x, index, values, axis=axis),
+    "scatter.src": _scatter,
+    "scatter_add": _scatter,
     "matmul": lambda graph, _, left, right: graph.add("MatMul", left, right),
     "topk": _topk,
     "sort": _sort,

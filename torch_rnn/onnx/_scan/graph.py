@@ -26,7 +26,7 @@ class Node(NamedTuple):
     operator: str
     inputs: Sequence[Value]
     outputs: Sequence[Value]
-    attributes: dict[str, Any]  # numbers, lists of them, a Constant or a Graph
+    attributes: dict[str, Any]  # numbers, lists of them, a word, a Constant or a Graph
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 MOST_EMBEDDED = 4096  # entries of a table that a product looks up
 _LEAST_UNITS = 8  # of a product with a shared matrix. With fewer, its sums are fused with the work before them
-_LEAST_SIZE, _LEAST_TERMS = 16, 1 << 15  # of a product of two matrices of a row that is worth a call of ATen
+_LEAST_SIZE, _LEAST_TERMS = 8, 1 << 13  # of a product of two matrices of a row that is worth a phase of its own
 
 
 def finite_part(table: Tensor) -> Tensor:
