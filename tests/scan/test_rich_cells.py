@@ -284,3 +284,16 @@ def test_a_step_may_be_the_first_to_use_einops(monkeypatch):
 
     x, h = torch.randn(4, 3, 8), torch.zeros(3, 4, 2)
     assert_close(Scan(step, backend="cpu")(x, h), loop(step, x, h), 1e-5)
+
+
+@pytest.mark.parametrize("sizes", [(16, 32, 16), (8, 17, 67), (101, 9, 11), (8, 800, 9), (13, 50, 80)])
+def test_a_product_of_two_matrices_of_a_row_has_any_sizes(sizes, instruction_set):
+    def step(x, h):
+        h = (x @ h / sizes[1]).sin().mean(2, keepdim=True) + h / 2
+        return x @ h, h
+
+    rows, depth, columns = sizes
+    arguments = as_leaves((torch.randn(2, 3, 2, rows, depth), torch.randn(3, 2, depth, columns)))
+    layer = Scan(step, backend="cpu")
+    assert_same_outcome(layer(*arguments), loop(step, *arguments), arguments)
+    assert details(layer, *arguments).count("matmul") == 2

@@ -98,7 +98,8 @@ _run_outside = call.run  # of the graph, once Dynamo is there
 
 
 def _adapt(_dynamo: Any) -> None:
-    globals()["_run_outside"] = torch.compiler.disable(call.run)
+    global _run_outside
+    _run_outside = torch.compiler.disable(call.run)
     torch.compiler.allow_in_graph(_run)
     for name in ("__init__", "__getitem__"):  # a compiled frame calls them
         setattr(Current, name, torch.compiler.disable(getattr(Current, name)))
