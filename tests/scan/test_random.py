@@ -16,7 +16,8 @@ import torch_rnn
 from tests.support import partitioned
 from tests.support.scan_loop import as_leaves, assert_same_outcome, loop
 
-SEEDS = [*range(*map(int, os.environ.get("SCAN_SEEDS", "0:60").split(":"))), 202, 366, 771]  # these have found faults
+# The last ones have found faults.
+SEEDS = [*range(*map(int, os.environ.get("SCAN_SEEDS", "0:60").split(":"))), 202, 366, 771, 32020]
 WIDTHS = [1, 2, 3, 4, 6, 6, 6, 12, 18]
 
 

@@ -438,7 +438,7 @@ class _Compiler:
             try:
                 trace = self.steady_trace(batch, False)
             except Unsupported as unsupported:
-                if attempt > 0:
+                if attempt > len(traces) or attempt == 2:
                     raise
                 failure = unsupported
                 continue
