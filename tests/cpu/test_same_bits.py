@@ -128,12 +128,13 @@ def test_zoneout_draws_what_torch_rand_would(rate, drawn_before, rows):
     assert_identical(between_draws(layer), between_draws(given_mask))
 
 
-@pytest.mark.parametrize("hidden", [5, 20, 36, 50])
+@pytest.mark.parametrize("hidden", [5, 20, 24, 36, 50, 72])
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_inference_without_padding_between_the_gates_keeps_the_bits(kind, hidden, instruction_set):
     ours, theirs = twins(kind, 7, hidden, dtype=torch.float32)
     x = torch.randn(5, 13, 7)
     padded = ours(x)[0].detach()  # which saves, and so pads
+    assert_close(outcome(ours, x), outcome(theirs, x), 1e-5)
     assert_close([padded], [theirs(x)[0]], 1e-5)
     for partition in [(1, 1, 1), (1, 1, 2)]:
         with partitioned(partition), torch.no_grad():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import assert_close
+from tests.support import ROOT, assert_close
 from tests.support.rich_cells import RICH, SHARED, make
 from tests.support.scan_loop import loop, tensors_in
 from torch_rnn import Plan, Scan
@@ -17,3 +17,8 @@ def test_a_stored_plan_equals_the_loop(name, tmp_path):
     with torch.no_grad():
         actual, expected = Plan.load(tmp_path / "plan").run(x, state), loop(cell, x, state, *context)
     assert_close(*([each.double() for each in tensors_in(found)] for found in (actual, expected)), 2e-4)
+
+
+def test_released_plans_with_views_and_calls_give_the_results_that_they_gave():
+    for plan, x, state, expected in torch.load(ROOT / "tests/released/plans_step_2.pt", weights_only=True):
+        assert_close(*([each.double() for each in tensors_in(found)] for found in (plan.run(x, state), expected)), 1e-4)

@@ -130,6 +130,7 @@ def test_a_file_does_not_depend_on_the_instruction_set(instruction_set, path):
 
 def test_released_plans_give_the_results_that_they_gave(instruction_set):
     paths = sorted((ROOT / "tests/released").glob("plans_*.pt"))
+    paths.remove(ROOT / "tests/released/plans_step_2.pt")  # its entries differ, and test_rich_plans.py reads them
     assert paths
     for each in paths:
         for plan, arguments, expected in torch.load(each, weights_only=True):

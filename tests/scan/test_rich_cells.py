@@ -41,7 +41,7 @@ def test_it_equals_the_loop(name, instruction_set):
     assert_same_outcome(layer(*arguments), loop(layer.cell, *arguments), sources)
 
 
-@pytest.mark.parametrize("partition", [(1, 1, 3), (1, 2, 2)])
+@pytest.mark.parametrize("partition", [(1, 2, 1), (1, 1, 3), (1, 2, 2)])
 @pytest.mark.parametrize("name", ALL)
 def test_also_with_masks_and_resets_on_several_threads(name, partition):
     layer, arguments, sources = case(name, 5, 4)
