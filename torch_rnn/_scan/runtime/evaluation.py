@@ -45,12 +45,10 @@ def _taking_by_axes(units: Columns, size: int) -> Take | None:
     if len(units) < _LEAST_PERMUTED or (view := view_of(units)) is None or min(view.strides) < 1:
         return None
     strides = sorted({*view.strides, 1}, reverse=True)
-    if len(set(view.strides)) < len(view.strides) or any(a % b for a, b in itertools.pairwise([size, *strides])):
+    counts = dict(zip(view.strides, view.sizes, strict=True))
+    shape = [outer // inner for outer, inner in itertools.pairwise([size, *strides])]
+    if len(counts) < len(view.strides) or math.prod(shape) != size:
         return None
-    shape, counts = (
-        [a // b for a, b in itertools.pairwise([size, *strides])],
-        dict(zip(view.strides, view.sizes, strict=True)),
-    )
     starts = [view.first // stride % extent for stride, extent in zip(strides, shape, strict=True)]
     slices = [slice(start, start + counts.get(stride, 1)) for start, stride in zip(starts, strides, strict=True)]
     if any(each.stop > extent for each, extent in zip(slices, shape, strict=True)):
